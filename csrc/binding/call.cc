@@ -1,0 +1,76 @@
+#include "binding/call.h"
+
+#include <cstring>
+
+namespace moe::binding {
+namespace {
+
+// "cudart" is a device plugin that gives Paddle's CPU wheel a place in CUDA memory. Other custom
+// devices are other vendors' chips.
+bool is_in_cuda_memory(const Tensor& t) {
+  return t.is_gpu() || (t.is_custom_device() && t.place().GetDeviceType() == "cudart");
+}
+
+}  // namespace
+
+Call::Call(const Tensor& tensor, std::string name) : name_(std::move(name)) {
+  if (!tensor.initialized()) {
+    // Paddle 2.6 gives an empty tensor neither memory nor a place.
+    require(tensor.defined() && tensor.numel() == 0, name_, " holds no data");
+    place_ = phi::CPUPlace();
+    return;
+  }
+  place_ = tensor.place();
+  if (tensor.is_cpu()) return;
+  require(is_in_cuda_memory(tensor), name_, " must be on the CPU or a CUDA GPU, but is on ", place_);
+#ifdef MOE_WITH_CUDA
+  is_gpu_ = true;
+  stream_ = {tensor.stream(), place_.GetDeviceId()};
+#else
+  fail("RuntimeError", name_, " is on ", place_, ", but paddle_moe_ops was built for the CPU only.",
+       " Put nvcc on PATH and install it again");
+#endif
+}
+
+void* Call::aligned_data(const Tensor& tensor, const std::string& name) {
+  if (tensor.numel() == 0) return nullptr;
+  require(tensor.initialized(), name, " holds no data");
+  require(tensor.place() == place_, name, " must be on ", place_, " like ", name_, ", but is on ",
+          tensor.place());
+  void* const data = const_cast<void*>(tensor.data());
+  if (reinterpret_cast<uintptr_t>(data) % 16 == 0) return data;
+  const size_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());
+  void* const aligned = scratch(bytes);
+  copy(aligned, data, bytes);
+  return aligned;
+}
+
+GlobalScale Call::global_scale(const Tensor& scale, const std::string& name, const Shape& rows) {
+  require_dtype(scale, name, {DataType::FLOAT32});
+  const Shape shape = scale.shape(), matrices = ending_in(rows, 1);
+  require(shape == matrices || shape == rows, name, " must have shape ", matrices,
+          " (one for each matrix) or ", rows, " (one for each row), but has ", shape);
+  return {input<float>(scale, name), shape == rows ? rows.back() : 0};
+}
+
+DType Call::activation_type(const Tensor& x, const std::string& name) const {
+  if (is_gpu_) require_dtype(x, name + " on a GPU", {DataType::BFLOAT16, DataType::FLOAT16});
+  return float_type(x, name);
+}
+
+Tensor Call::empty(const Shape& shape, DataType dtype) const {
+  return paddle::empty(shape, dtype, place_);
+}
+
+void* Call::scratch(size_t bytes) {
+  if (bytes == 0) return nullptr;
+  return held_.emplace_back(empty({static_cast<int64_t>(bytes)}, DataType::UINT8)).data();
+}
+
+void Call::copy(void* to, const void* from, size_t bytes) const {
+  if (bytes == 0) return;
+  run([&] { std::memcpy(to, from, bytes); },
+      [&](auto stream) { cuda::copy(to, from, bytes, stream); });
+}
+
+}  // namespace moe::binding

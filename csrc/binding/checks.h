@@ -1,0 +1,95 @@
+// Checking arguments, and telling Python what was wrong with them.
+#pragma once
+
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "paddle/phi/api/all.h"
+#include "params.h"
+
+namespace moe::binding {
+
+using paddle::DataType;
+using paddle::Tensor;
+using OptionalTensor = paddle::optional<Tensor>;
+using Shape = std::vector<int64_t>;
+
+inline std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << '[';
+  for (size_t i = 0; i < shape.size(); ++i) out << (i ? ", " : "") << shape[i];
+  return out << ']';
+}
+
+// `kind` names a Python exception. Paddle 2.6 has no way to raise TypeError from an op, and some
+// standard exceptions abort the process, so the kind travels in the text and _native.py reads it.
+template <typename... Parts>
+[[noreturn]] void fail(const char* kind, const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  PD_THROW("paddle_moe_ops ", kind, ": ", message.str(), "\n");
+}
+
+template <typename... Parts>
+void require(bool condition, const Parts&... parts) {
+  if (!condition) fail("ValueError", parts...);
+}
+
+inline void require_dtype(const Tensor& t, const std::string& name,
+                          std::initializer_list<DataType> allowed) {
+  for (const DataType dtype : allowed)
+    if (t.dtype() == dtype) return;
+  std::ostringstream list;
+  for (const DataType& dtype : allowed) list << (&dtype == allowed.begin() ? "" : " or ") << dtype;
+  fail("TypeError", name, " must be ", list.str(), ", but is ", t.dtype());
+}
+
+inline DType float_type(const Tensor& t, const std::string& name) {
+  require_dtype(t, name, {DataType::BFLOAT16, DataType::FLOAT16, DataType::FLOAT32});
+  return t.dtype() == DataType::FLOAT32    ? DType::kFloat32
+         : t.dtype() == DataType::BFLOAT16 ? DType::kBFloat16
+                                           : DType::kFloat16;
+}
+
+inline void require_shape(const Tensor& t, const std::string& name, const Shape& expected) {
+  require(t.shape() == expected, name, " must have shape ", expected, ", but has ", t.shape());
+}
+
+// Returns the shape, which must have at least `rank` axes. `form` describes them.
+inline Shape shape_of(const Tensor& t, const std::string& name, size_t rank, const char* form) {
+  Shape shape = t.shape();
+  require(shape.size() >= rank, name, " must have shape ", form, ", but has ", shape);
+  return shape;
+}
+
+inline void require_width(int64_t width, const std::string& name) {
+  require(width > 0 && width % kBlockSize == 0, name, " must be a positive multiple of ",
+          kBlockSize, ", but is ", width);
+  require(width <= kMaxWidth, name, " is ", width, ", past the limit of ", kMaxWidth);
+}
+
+// `shape` with its last `axes` replaced by `tail`.
+inline Shape ending_in(Shape shape, size_t axes, const Shape& tail = {}) {
+  shape.resize(shape.size() - std::min(axes, shape.size()));
+  shape.insert(shape.end(), tail.begin(), tail.end());
+  return shape;
+}
+
+// Checks codes and block scales against each other, and returns the shape [..., N, K] they encode.
+inline Shape nvfp4_shape(const Tensor& codes, const Tensor& scales, const std::string& prefix) {
+  require_dtype(codes, prefix + "codes", {DataType::UINT8});
+  require_dtype(scales, prefix + "scales", {DataType::UINT8});
+  const Shape shape = shape_of(codes, prefix + "codes", 2, "[..., N, K / 2]");
+  const int64_t k = 2 * shape.back();
+  require_width(k, "K, twice the last size of " + prefix + "codes,");
+  require_shape(scales, prefix + "scales", ending_in(shape, 1, {k / kBlockSize}));
+  return ending_in(shape, 1, {k});
+}
+
+inline int64_t count_of(const Shape& shape) {
+  int64_t count = 1;
+  for (const int64_t size : shape) count *= size;
+  return count;
+}
+
+}  // namespace moe::binding

@@ -1,0 +1,105 @@
+#include "binding/call.h"
+#include "binding/ops.h"
+
+namespace moe::binding {
+namespace {
+
+Shape index_in(const Shape& shape, int64_t flat) {
+  Shape index(shape.size());
+  for (int axis = shape.size() - 1; axis >= 0; flat /= shape[axis--]) index[axis] = flat % shape[axis];
+  return index;
+}
+
+std::vector<Shape> pack_shapes(const Shape& codes, const Shape&, const paddle::optional<Shape>& odd,
+                               const paddle::optional<Shape>&) {
+  return {packed_shape(ending_in(codes, 2), (odd ? 2 : 1) * codes.end()[-2], 2 * codes.back())};
+}
+
+std::vector<DataType> pack_dtypes(const DataType&, const DataType&,
+                                  const paddle::optional<DataType>&,
+                                  const paddle::optional<DataType>&) {
+  return {DataType::UINT8};
+}
+
+// A second matrix, if given, supplies the odd rows. `names` are for messages.
+std::vector<Tensor> pack(const Tensor& codes, const Tensor& scales, const OptionalTensor& odd_codes,
+                         const OptionalTensor& odd_scales, const std::vector<std::string>& names) {
+  const int parts = odd_codes && odd_scales ? 2 : 1;
+  Call call(codes, names.at(0));
+  const Shape shape = nvfp4_shape(codes, scales, names[0] + ".");
+  require_width(shape.end()[-2], "the number of rows of " + names[0]);
+  require(count_of(shape) > 0, names[0], " must not be empty, but has shape ", shape);
+
+  RepackParams p{};
+  for (int part = 0; part < parts; ++part) {
+    const Tensor &c = part ? *odd_codes : codes, &s = part ? *odd_scales : scales;
+    const Shape own = nvfp4_shape(c, s, names.at(part) + ".");
+    require(own == shape, names[part], " must have the shape of ", names[0], ", ", shape,
+            ", but has ", own);
+    p.codes[part] = call.input<BlockCodes>(c, names[part] + ".codes");
+    p.scales[part] = call.input<uint8_t>(s, names[part] + ".scales");
+  }
+  p.matrices = count_of(ending_in(shape, 2));
+  p.parts = parts, p.rows = shape.end()[-2], p.k = shape.back();
+  Tensor units = call.empty(packed_shape(ending_in(shape, 2), parts * p.rows, p.k), DataType::UINT8);
+  p.units = data_of<packed::Unit>(units);
+
+  ScaleId invalid;
+  call.run([&] { invalid = cpu::pack(p); },
+           [&](auto stream) {
+             invalid = cuda::pack(p, static_cast<ScaleId*>(call.scratch(sizeof(ScaleId))), stream);
+           });
+  if (invalid != kNoScale)
+    fail("ValueError", names[invalid % 2], " has a NaN or negative block scale, at ",
+         index_in(scales.shape(), invalid / 2));
+  return {units};
+}
+
+std::vector<Shape> unpack_shapes(const Shape& units, int64_t rows, int64_t k, int64_t, int64_t) {
+  return {ending_in(units, 3, {rows, k / 2}), ending_in(units, 3, {rows, k / kBlockSize})};
+}
+
+std::vector<DataType> unpack_dtypes(const DataType&) { return {DataType::UINT8, DataType::UINT8}; }
+
+// Gives back one of the `parts` matrices whose rows alternate in `units`.
+std::vector<Tensor> unpack(const Tensor& units, int64_t rows, int64_t k, int64_t parts,
+                           int64_t part) {
+  Call call(units, "the packed weight");
+  require_width(rows, "N");
+  require_width(k, "K");
+  require(part >= 0 && part < parts && parts <= 2, "there is no part ", part, " of ", parts);
+  const Shape matrices = ending_in(units.shape(), 3);
+  require_dtype(units, "the packed weight", {DataType::UINT8});
+  require_shape(units, "the packed weight", packed_shape(matrices, parts * rows, k));
+
+  const std::vector<Shape> shapes = unpack_shapes(units.shape(), rows, k, parts, part);
+  Tensor codes = call.empty(shapes[0], DataType::UINT8);
+  Tensor scales = call.empty(shapes[1], DataType::UINT8);
+  RepackParams p{};
+  p.codes[part] = data_of<BlockCodes>(codes);
+  p.scales[part] = data_of<uint8_t>(scales);
+  p.units = call.input<packed::Unit>(units, "the packed weight");
+  p.matrices = count_of(matrices);
+  p.parts = parts, p.rows = rows, p.k = k;
+  if (p.matrices > 0) call.run(p, cpu::unpack, [&](auto stream) { cuda::unpack(p, stream); });
+  return {codes, scales};
+}
+
+}  // namespace
+}  // namespace moe::binding
+
+PD_BUILD_OP(moe_ops_pack)
+    .Inputs({"codes", "scales", paddle::Optional("odd_codes"), paddle::Optional("odd_scales")})
+    .Attrs({"names: std::vector<std::string>"})
+    .Outputs({"units"})
+    .SetKernelFn(PD_KERNEL(moe::binding::pack))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::pack_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::pack_dtypes));
+
+PD_BUILD_OP(moe_ops_unpack)
+    .Inputs({"units"})
+    .Attrs({"rows: int64_t", "k: int64_t", "parts: int64_t", "part: int64_t"})
+    .Outputs({"codes", "scales"})
+    .SetKernelFn(PD_KERNEL(moe::binding::unpack))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::unpack_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::unpack_dtypes));

@@ -1,0 +1,104 @@
+#include "binding/call.h"
+#include "binding/ops.h"
+
+namespace moe::binding {
+namespace {
+
+void require_experts(int64_t experts, const char* name) {
+  require(experts > 0 && experts <= kMaxExperts, name, " must have 1 to ", kMaxExperts,
+          " experts (the limit), but has ", experts);
+}
+
+Scoring scoring_named(const std::string& name) {
+  if (name == "softmax") return Scoring::kSoftmax;
+  if (name == "sigmoid") return Scoring::kSigmoid;
+  fail("ValueError", "scoring must be 'softmax' or 'sigmoid', but is '", name, "'");
+}
+
+std::vector<Shape> logits_shapes(const Shape& x, const Shape& weight) {
+  return {ending_in(x, 1, {weight[0]})};
+}
+
+std::vector<DataType> logits_dtypes(const DataType&, const DataType&) { return {DataType::FLOAT32}; }
+
+std::vector<Shape> route_shapes(const Shape& logits, const paddle::optional<Shape>&, int64_t top_k,
+                                const std::string&, int64_t, int64_t, bool, float) {
+  return {ending_in(logits, 1, {top_k}), ending_in(logits, 1, {top_k})};
+}
+
+std::vector<DataType> route_dtypes(const DataType&, const paddle::optional<DataType>&) {
+  return {DataType::INT32, DataType::FLOAT32};
+}
+
+}  // namespace
+
+std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight) {
+  Call call(weight, "weight");
+  const Shape size = weight.shape(), x_shape = shape_of(x, "x", 1, "[..., H]");
+  require(size.size() == 2, "weight must have shape [E, H], but has ", size);
+  require_experts(size[0], "weight");
+  require_width(size[1], "H");
+  require_shape(x, "x", ending_in(x_shape, 1, {size[1]}));
+
+  RouterLogitsParams p;
+  p.x_dtype = call.activation_type(x, "x"), p.weight_dtype = float_type(weight, "weight");
+  p.x = call.input(x, "x"), p.weight = call.input(weight, "weight");
+  p.tokens = count_of(ending_in(x_shape, 1)), p.experts = size[0], p.hidden = size[1];
+  Tensor logits = call.empty(logits_shapes(x_shape, size)[0], DataType::FLOAT32);
+  p.logits = data_of<float>(logits);
+  if (p.tokens > 0)
+    call.run(p, cpu::router_logits, [&](auto stream) { cuda::router_logits(p, stream); });
+  return {logits};
+}
+
+std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
+                          const std::string& scoring, int64_t groups, int64_t kept_groups,
+                          bool renormalize, float scaling) {
+  Call call(logits, "logits");
+  const Shape shape = shape_of(logits, "logits", 1, "[..., E]");
+  const int64_t experts = shape.back();
+  require_experts(experts, "logits");
+  require(groups > 0 && groups <= kMaxExpertGroups && experts % groups == 0,
+          "n_group must divide the ", experts, " experts and be at most ", kMaxExpertGroups,
+          " (the limit), but is ", groups);
+  require(kept_groups > 0 && kept_groups <= groups, "topk_group must be 1 to n_group = ", groups,
+          ", but is ", kept_groups);
+  require(top_k <= kMaxTopK, "top_k is ", top_k, ", past the limit of ", kMaxTopK);
+  const int64_t candidates = experts / groups * kept_groups;
+  require(top_k > 0 && top_k <= candidates, "top_k must be 1 to ", candidates,
+          ", the number of experts to choose from, but is ", top_k);
+
+  RouteParams p{};
+  p.dtype = float_type(logits, "logits"), p.logits = call.input(logits, "logits");
+  p.tokens = count_of(ending_in(shape, 1));
+  if (bias) {
+    require_dtype(*bias, "correction_bias", {DataType::FLOAT32});
+    if (bias->shape() != Shape{1, experts}) require_shape(*bias, "correction_bias", {experts});
+    if (p.tokens > 0) p.bias = call.input<float>(*bias, "correction_bias");
+  }
+  p.experts = experts, p.top_k = top_k, p.groups = groups, p.kept_groups = kept_groups;
+  p.scoring = scoring_named(scoring), p.renormalize = renormalize, p.scaling = scaling;
+  Tensor ids = call.empty(ending_in(shape, 1, {top_k}), DataType::INT32);
+  Tensor weights = call.empty(ids.shape(), DataType::FLOAT32);
+  p.ids = data_of<int32_t>(ids), p.weights = data_of<float>(weights);
+  if (p.tokens > 0) call.run(p, cpu::route, [&](auto stream) { cuda::route(p, stream); });
+  return {ids, weights};
+}
+
+}  // namespace moe::binding
+
+PD_BUILD_OP(moe_ops_router_logits)
+    .Inputs({"x", "weight"})
+    .Outputs({"logits"})
+    .SetKernelFn(PD_KERNEL(moe::binding::router_logits))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::logits_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::logits_dtypes));
+
+PD_BUILD_OP(moe_ops_route)
+    .Inputs({"logits", paddle::Optional("correction_bias")})
+    .Attrs({"top_k: int64_t", "scoring: std::string", "n_group: int64_t", "topk_group: int64_t",
+            "renormalize: bool", "routed_scaling_factor: float"})
+    .Outputs({"topk_ids", "topk_weights"})
+    .SetKernelFn(PD_KERNEL(moe::binding::route))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::route_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::route_dtypes));

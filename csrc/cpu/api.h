@@ -1,0 +1,21 @@
+// The CPU kernels' entry points. Results do not depend on the number of threads.
+#pragma once
+
+#include "params.h"
+
+namespace moe::cpu {
+
+MOE_EXPORT void global_scale(const GlobalScaleParams& p);
+MOE_EXPORT void quantize(const QuantizeParams& p);
+MOE_EXPORT void dequantize(const QuantizeParams& p);
+
+// Returns the first invalid scale, or kNoScale.
+MOE_EXPORT ScaleId pack(const RepackParams& p);
+MOE_EXPORT void unpack(const RepackParams& p);
+
+MOE_EXPORT void router_logits(const RouterLogitsParams& p);
+MOE_EXPORT void route(const RouteParams& p);
+
+MOE_EXPORT void fused_moe(const MoeParams& p);
+
+}  // namespace moe::cpu

@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "cpu/api.h"
+#include "cpu/parallel.h"
+
+namespace moe::cpu {
+namespace {
+
+std::vector<float> widen(const void* values, DType dtype, int64_t first, int64_t count) {
+  std::vector<float> wide(count);
+  with_type(dtype, [&](auto type) {
+    const auto* from = static_cast<const decltype(type)*>(values) + first;
+    std::transform(from, from + count, wide.begin(), [](auto value) { return to_float(value); });
+  });
+  return wide;
+}
+
+MOE_VECTORIZED float dot(const float* a, const float* b, int count) {
+  float lanes[kBlockSize] = {};
+  for (int i = 0; i < count; i += kBlockSize)
+    for (int j = 0; j < kBlockSize; ++j) lanes[j] += a[i + j] * b[i + j];
+  return std::accumulate(lanes, lanes + kBlockSize, 0.f);
+}
+
+void score(std::vector<float>& x, Scoring scoring) {
+  if (scoring == Scoring::kSigmoid) {
+    for (float& value : x) value = 1 / (1 + std::exp(-value));
+    return;
+  }
+  const float largest = *std::max_element(x.begin(), x.end());
+  double sum = 0;
+  for (float& value : x) sum += value = std::exp(value - largest);
+  for (float& value : x) value /= sum;
+}
+
+// Takes the best key out of the race, the first of equals.
+int take_best(std::vector<uint32_t>& keys) {
+  const auto best = std::max_element(keys.begin(), keys.end());
+  *best = kOutOfRace;
+  return best - keys.begin();
+}
+
+void route_token(const RouteParams& p, int64_t token) {
+  std::vector<float> scores = widen(p.logits, p.dtype, token * p.experts, p.experts);
+  score(scores, p.scoring);
+  const auto biased = [&](int expert) { return scores[expert] + (p.bias ? p.bias[expert] : 0); };
+
+  const int size = p.experts / p.groups;
+  std::vector<uint32_t> group_keys(p.groups), keys(p.experts, kOutOfRace);
+  for (int group = 0; group < p.groups; ++group) {
+    BestTwo best;
+    for (int i = 0; i < size; ++i) best.add(biased(group * size + i));
+    group_keys[group] = rank_key(best.score(size));
+  }
+  for (int kept = 0; kept < p.kept_groups; ++kept) {
+    const int first = take_best(group_keys) * size;
+    for (int expert = first; expert < first + size; ++expert)
+      keys[expert] = rank_key(biased(expert));
+  }
+
+  int32_t* const ids = p.ids + token * p.top_k;
+  float sum = 0;
+  for (int i = 0; i < p.top_k; ++i) sum += scores[ids[i] = take_best(keys)];
+  for (int i = 0; i < p.top_k; ++i) p.weights[token * p.top_k + i] = p.weight(scores[ids[i]], sum);
+}
+
+}  // namespace
+
+void router_logits(const RouterLogitsParams& p) {
+  const std::vector<float> weight = widen(p.weight, p.weight_dtype, 0, p.experts * p.hidden);
+  parallel_for(p.tokens, 8, [&](int64_t begin, int64_t end) {
+    const std::vector<float> x = widen(p.x, p.x_dtype, begin * p.hidden, (end - begin) * p.hidden);
+    for (int expert = 0; expert < p.experts; ++expert)
+      for (int64_t token = begin; token < end; ++token)
+        p.logits[token * p.experts + expert] =
+            dot(&x[(token - begin) * p.hidden], &weight[expert * p.hidden], p.hidden);
+  });
+}
+
+void route(const RouteParams& p) {
+  parallel_for(p.tokens, 256, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) route_token(p, token);
+  });
+}
+
+}  // namespace moe::cpu

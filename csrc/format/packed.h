@@ -1,0 +1,133 @@
+// The packed weight layout: NVFP4 in the order and bit positions that the tensor cores want.
+//
+// A matrix is [panels][units] of `Unit`: 128 rows by 64 k, zero padded. One warp group multiplies a
+// panel, as two m64 halves, in steps of k16. Its quad q (threads 4q to 4q + 3) owns rows 4q to
+// 4q + 3, so a thread's results are neighbours in the output and go there without a shuffle:
+//
+//   row 4q + 2 * half + i   is row g + 8i of that half's MMA fragment
+//
+// Gate and up are packed as one matrix of alternating rows, so they too meet in one thread.
+#pragma once
+
+#include "format/nvfp4.h"
+
+namespace moe::packed {
+
+// Exported programs hold packed weights. Raise this with any change to their bytes.
+constexpr int kVersion = 1;
+
+constexpr int kPanelRows = 128;
+constexpr int kUnitK = 64;
+constexpr int kQuads = kPanelRows / 4;
+constexpr int kSteps = kUnitK / kBlockSize;
+
+struct alignas(16) Unit {
+  // [step / 2][thread][step % 2][half]: a 16-byte load feeds four MMAs.
+  uint32_t codes[kSteps / 2][kPanelRows][2][2];
+  // The scales of a quad's four rows.
+  uint32_t scales[kQuads][kSteps];
+};
+static_assert(sizeof(Unit) == kPanelRows * kUnitK * 9 / 16, "no larger than the checkpoint");
+
+MOE_INLINE constexpr int panels_of(int rows) { return ceil_div(rows, kPanelRows); }
+MOE_INLINE constexpr int units_of(int k) { return ceil_div(k, kUnitK); }
+
+MOE_INLINE uint32_t rotate_right(uint32_t x, int bits) { return x >> bits | x << (32 - bits); }
+MOE_INLINE uint32_t rotate_left(uint32_t x, int bits) { return rotate_right(x, 32 - bits); }
+
+// ---- Codes ----
+//
+// A word holds one thread's A fragment: four pairs of codes. Pair p lies in row g + 8 * (p % 2), at
+// k = 2 * (thread % 4) + 8 * (p / 2) and the next. The bits are scattered so that each pair comes
+// out in two or three instructions as two bfloat16 numbers, 2^-126 times the codes' values.
+
+constexpr uint32_t kPairBits = 0x81C081C0;
+
+MOE_INLINE uint32_t pair_of(uint32_t word, int pair) {
+  if (pair == 0) return word & kPairBits;
+  if (pair < 3) return rotate_right(word, 3 * pair) & kPairBits;
+  // The bits left over are 0, 1, 3 and 4. One multiply takes them to 7, 8, 15 and 6.
+  return (word & 0x001B001B) * 0x1084 & kPairBits;
+}
+
+// The inverse of pair_of: the bits of the word that make `pair` come out as `bits`.
+MOE_INLINE uint32_t word_of(uint32_t bits, int pair) {
+  if (pair == 0) return bits;
+  if (pair < 3) return rotate_left(bits, 3 * pair);
+  return (bits >> 7 & 0x00030003) | (bits >> 12 & 0x00080008) | (bits >> 2 & 0x00100010);
+}
+
+// Between a checkpoint's byte of two codes and a pair.
+MOE_INLINE uint32_t widen_codes(uint32_t byte) {
+  const uint32_t codes = (byte & 15) | (byte >> 4) << 16;
+  return (codes & 0x00080008) << 12 | (codes & 0x00070007) << 6;
+}
+
+MOE_INLINE uint32_t narrow_codes(uint32_t bits) {
+  const uint32_t codes = (bits >> 12 & 0x00080008) | (bits >> 6 & 0x00070007);
+  return (codes | codes >> 12) & 0xFF;
+}
+
+// ---- Scales ----
+//
+// Scales are unsigned E5M3 with bias 22, in which E4M3's subnormals are normal: shifted into a
+// 16-bit float, one is exact. Byte 0 stands for a zero scale but does not decode to zero, so the
+// magnitudes under it are cleared.
+
+using E5M3 = Minifloat<3, 22>;
+
+// Row `row` of the quad starts at this bit. Rows 0 and 1 lie where a bfloat16 wants them, in the
+// two halves of the word; a rotation by 8 brings rows 2 and 3 there.
+MOE_INLINE constexpr int scale_bit(int row) { return 4 + 16 * (row % 2) + 8 * (row / 2); }
+
+MOE_INLINE float scale_of(uint32_t word, int row) {
+  return E5M3::decode(rotate_right(word, scale_bit(row)) & 0xFF);
+}
+
+// Minus zero is the one byte with the sign set that is not negative.
+MOE_INLINE bool is_valid_scale(uint8_t scale) { return scale < e4m3::kNaN || scale == 0x80; }
+
+// ---- Cells: the four blocks of one quad and one step, the least that repacks on its own ----
+
+struct Cell {
+  BlockCodes codes[4];
+  uint8_t scales[4];
+};
+
+MOE_INLINE void store_cell(Unit& unit, int quad, int step, Cell cell) {
+  uint32_t scales = 0;
+  for (int row = 0; row < 4; ++row) {
+    const uint32_t scale = E5M3::encode(e4m3::decode(cell.scales[row] & 0x7F));
+    if (scale == 0) cell.codes[row] &= 0x8888888888888888;
+    scales |= rotate_left(scale, scale_bit(row));
+  }
+  unit.scales[quad][step] = scales;
+  for (int lane = 0; lane < 4; ++lane) {
+    for (int half = 0; half < 2; ++half) {
+      uint32_t word = 0;
+      for (int pair = 0; pair < 4; ++pair) {
+        const uint32_t byte = cell.codes[2 * half + pair % 2] >> 8 * (lane + 4 * (pair / 2)) & 0xFF;
+        word |= word_of(widen_codes(byte), pair);
+      }
+      unit.codes[step / 2][4 * quad + lane][step % 2][half] = word;
+    }
+  }
+}
+
+MOE_INLINE Cell load_cell(const Unit& unit, int quad, int step) {
+  Cell cell{};
+  for (int row = 0; row < 4; ++row)
+    cell.scales[row] = e4m3::encode(scale_of(unit.scales[quad][step], row));
+  for (int lane = 0; lane < 4; ++lane) {
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t word = unit.codes[step / 2][4 * quad + lane][step % 2][half];
+      for (int pair = 0; pair < 4; ++pair) {
+        const BlockCodes byte = narrow_codes(pair_of(word, pair));
+        cell.codes[2 * half + pair % 2] |= byte << 8 * (lane + 4 * (pair / 2));
+      }
+    }
+  }
+  return cell;
+}
+
+}  // namespace moe::packed

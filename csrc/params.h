@@ -1,0 +1,136 @@
+// What the binding hands to an operator's CPU or CUDA kernels. It has checked all of it: arrays are
+// dense and 16-byte aligned, sizes are within the limits below, and there is work to do.
+#pragma once
+
+#include "format/repack.h"
+
+#define MOE_EXPORT __attribute__((visibility("default")))
+
+namespace moe {
+
+constexpr int kMaxExperts = 1024;  // routed ones
+constexpr int kMaxSharedExperts = 32;
+constexpr int kMaxTopK = 32;
+constexpr int kMaxExpertGroups = 32;
+constexpr int kMaxWidth = 1 << 20;  // H, I, N and K
+
+struct GlobalScaleParams {
+  const void* x;  // [matrices, size]
+  DType dtype;
+  int64_t matrices, size;
+  float given;    // if positive, the result, whatever x holds
+  float* scales;  // [matrices]
+};
+
+// Serves both directions.
+struct QuantizeParams {
+  void* x;  // [matrices, rows, k]
+  DType dtype;
+  BlockCodes* codes;  // [matrices, rows, k / 16]
+  uint8_t* scales;    // the same
+  GlobalScale global;
+  int64_t matrices, rows, k;
+
+  MOE_INLINE int64_t blocks() const { return matrices * rows * (k / kBlockSize); }
+  MOE_INLINE float global_of(int64_t block) const {
+    const int64_t row = block / (k / kBlockSize);
+    return global.at(row / rows, row % rows);
+  }
+};
+
+struct RouterLogitsParams {
+  const void* x;       // [tokens, hidden]
+  const void* weight;  // [experts, hidden]
+  DType x_dtype, weight_dtype;
+  float* logits;  // [tokens, experts]
+  int64_t tokens;
+  int experts, hidden;
+};
+
+enum class Scoring { kSoftmax, kSigmoid };
+
+struct RouteParams {
+  const void* logits;  // [tokens, experts]
+  DType dtype;
+  const float* bias;  // [experts], or null
+  int32_t* ids;       // [tokens, top_k]
+  float* weights;     // the same
+  int64_t tokens;
+  int experts, top_k, groups, kept_groups;
+  Scoring scoring;
+  bool renormalize;
+  float scaling;
+
+  // The weight of a chosen expert, given the sum of the chosen scores.
+  MOE_INLINE float weight(float score, float sum) const {
+    return (renormalize ? score / (sum + 1e-20f) : score) * scaling;
+  }
+};
+
+// Orders scores as unsigned integers. NaN ranks last, yet above kOutOfRace, so a row of NaN still
+// gets distinct ids.
+constexpr uint32_t kOutOfRace = 0;
+MOE_INLINE uint32_t rank_key(float score) {
+  if (score != score) return kOutOfRace + 1;
+  const uint32_t bits = bit_cast<uint32_t>(score + 0.f);  // -0 becomes 0
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+// A group of experts is ranked by the sum of its two best scores. NaN is passed over.
+struct BestTwo {
+  float first = -INFINITY, second = -INFINITY;
+
+  MOE_INLINE void add(float score) {
+    second = greater(second, lesser(score, first));
+    first = greater(first, score);
+  }
+  MOE_INLINE float score(int group_size) const { return group_size > 1 ? first + second : first; }
+};
+
+// A token has `fan_out` routes: its top-k choices, then every shared expert, with weight 1.
+struct Routes {
+  const void* ids;       // [tokens, top_k]
+  const float* weights;  // the same
+  bool wide_ids;         // int64 rather than int32
+  int top_k;
+  int routed, shared;  // how many experts of each kind; the shared ones come last in the pack
+  int64_t expert_offset;
+
+  MOE_INLINE int fan_out() const { return top_k + shared; }
+  MOE_INLINE int experts() const { return routed + shared; }
+
+  MOE_INLINE int64_t id(int64_t at) const {
+    return wide_ids ? static_cast<const int64_t*>(ids)[at] : static_cast<const int32_t*>(ids)[at];
+  }
+
+  // The index in the pack, or -1 if the expert is not here.
+  MOE_INLINE int local(int64_t id) const {
+    const uint64_t index = static_cast<uint64_t>(id) - expert_offset;
+    return index < static_cast<uint64_t>(routed) ? static_cast<int>(index) : -1;
+  }
+
+  MOE_INLINE int expert(int64_t token, int choice) const {
+    return choice < top_k ? local(id(token * top_k + choice)) : routed + choice - top_k;
+  }
+
+  MOE_INLINE float weight(int64_t token, int choice) const {
+    return choice < top_k ? weights[token * top_k + choice] : 1;
+  }
+};
+
+struct MoeParams {
+  const void* x;  // [tokens, hidden]
+  void* out;      // the same
+  DType dtype;
+  int64_t tokens;
+  int hidden, intermediate;
+  Routes routes;
+  bool gated;
+  const packed::Unit* gate_up;  // up alone, if not gated
+  const packed::Unit* down;
+  GlobalScale gate_scale, up_scale, down_scale;
+
+  int gate_up_rows() const { return gated ? 2 * intermediate : intermediate; }
+};
+
+}  // namespace moe

@@ -1,0 +1,65 @@
+"""Loads the native code, and calls its operators."""
+
+import ctypes
+import importlib.util
+import re
+from types import ModuleType
+
+import paddle
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+
+from paddle_moe_ops import _build
+
+_built = _build.build()
+
+
+def _load() -> ModuleType:
+    ctypes.CDLL(str(_built.kernels))
+    load_op_meta_info_and_register_op(str(_built.binding))
+    spec = importlib.util.spec_from_file_location("paddle_moe_binding", _built.binding)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)
+
+
+_module = _load()
+_run_registered = (
+    getattr(paddle._C_ops, "_run_custom_op", None) or paddle.base.core.eager._run_custom_op
+)
+_TAGGED_ERROR = re.compile(r"paddle_moe_ops (Value|Type|Runtime)Error: (.*)")
+_ERRORS = {"Value": ValueError, "Type": TypeError, "Runtime": RuntimeError}
+
+LAYOUT_VERSION: int = _module.LAYOUT_VERSION
+HAS_CUDA = _built.has_cuda
+
+
+def _is_plain(tensor: paddle.Tensor | None) -> bool:
+    """Whether a direct entry can take it. Only the registry traces, and makes inputs dense."""
+    return tensor is None or (
+        isinstance(tensor, paddle.Tensor) and tensor.is_contiguous() and tensor._is_initialized()
+    )
+
+
+def call(
+    op: str, tensors: dict[str, paddle.Tensor | None], *rest: object, optional: str = ""
+) -> list[paddle.Tensor]:
+    """Run an operator on the caller's `tensors`, by name, followed by arguments known to be right.
+
+    Only the tensor named `optional` may be None.
+    """
+    direct = getattr(_module, op, None)
+    for name, tensor in tensors.items():
+        if tensor is None and name != optional or not _is_plain(tensor):
+            require_tensor(name, tensor)
+            direct = None
+    try:
+        arguments = (*tensors.values(), *rest)
+        return direct(*arguments) if direct else _run_registered(f"moe_ops_{op}", *arguments)
+    except (OSError, RuntimeError) as error:
+        if tagged := _TAGGED_ERROR.search(str(error)):
+            raise _ERRORS[tagged[1]](tagged[2]) from None
+        raise
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not paddle.is_tensor(value):
+        raise TypeError(f"{name} must be a paddle.Tensor, but is {type(value).__name__}")

@@ -1,0 +1,60 @@
+"""Where a checkpoint's files are: on disk, or on the Hugging Face hub."""
+
+import json
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Folder:
+    """The files of a checkpoint. Those of a hub id are downloaded one by one, when asked for."""
+
+    def __init__(self, folder_or_hub_id: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(folder_or_hub_id)
+        self._is_local = Path(self.name).is_dir()
+        may_be_id = isinstance(folder_or_hub_id, str) and _HUB_ID.fullmatch(self.name)
+        if not (self._is_local or may_be_id):
+            raise CheckpointError(f"{self.name} is neither a folder nor a Hugging Face id")
+
+    def find(self, file: str) -> Path | None:
+        # The name may come from an index file. Links are followed: the hub's cache is made of them.
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+            raise CheckpointError(f"{self.name} names the file {file!r}, outside its folder")
+        if not self._is_local:
+            return self._download(file)
+        path = Path(self.name, file)
+        return path if path.is_file() else None
+
+    def path(self, file: str) -> Path:
+        if path := self.find(file):
+            return path
+        raise CheckpointError(f"{file} is missing from {self.name}")
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        path = self.path(file)
+        try:
+            content = json.loads(path.read_bytes())  # bytes, so that it detects a BOM or UTF-16
+        except ValueError as error:
+            raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} must hold a JSON object")
+        return content
+
+    def _download(self, file: str) -> Path | None:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.name, file))
+        except (EntryNotFoundError, OSError) as error:
+            # Offline, a file that is absent looks like one that was never fetched.
+            if isinstance(error, EntryNotFoundError) and file != "config.json":
+                return None
+            raise CheckpointError(
+                f"{self.name} is not a folder, and Hugging Face did not give its {file}: {error}"
+            ) from error

@@ -1,0 +1,33 @@
+"""Checks of the arguments that are not tensors. The native code checks those that are."""
+
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+
+def require_type(name: str, value: object, expected: type) -> None:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be of type {expected.__name__}, but is {type(value).__name__}")
+
+
+def as_int(name: str, value: Any) -> int:
+    if type(value) is not int:
+        if not isinstance(value, np.integer):
+            raise TypeError(f"{name} must be an integer, but is {type(value).__name__}")
+        value = operator.index(value)
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit 64 bits, but is {value}")
+    return int(value)
+
+
+def as_float(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, but is {type(value).__name__}")
+    return float(value)
+
+
+def dtype_name(dtype: Any) -> str:
+    """The common name of a dtype, be it a string, Paddle's or NumPy's."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("paddle.")

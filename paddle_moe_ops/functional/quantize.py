@@ -1,0 +1,81 @@
+"""NVFP4 tensors in the layout of checkpoints."""
+
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+
+from paddle_moe_ops import _native
+from paddle_moe_ops.functional._arguments import as_float, dtype_name, require_type
+
+BLOCK_SIZE = 16
+
+
+class NVFP4Tensor:
+    """Matrices `[..., N, K]` whose elements are code * block scale * global scale.
+
+    Args:
+        codes: uint8 `[..., N, K / 2]`. Two E2M1 codes a byte, the even element in the low nibble.
+        scales: `[..., N, K / 16]`, not swizzled. float8_e4m3fn or its bytes; kept as uint8.
+        global_scale: a float32 multiplier, `[...]` for each matrix or `[..., N]` for each row.
+    """
+
+    def __init__(self, codes: Tensor, scales: Tensor, global_scale: Tensor) -> None:
+        for name, tensor, dtypes in (
+            ("codes", codes, ("uint8",)),
+            ("scales", scales, ("float8_e4m3fn", "uint8")),
+            ("global_scale", global_scale, ("float32",)),
+        ):
+            _native.require_tensor(name, tensor)
+            if (dtype := dtype_name(tensor.dtype)) not in dtypes:
+                raise TypeError(f"{name} must be {' or '.join(dtypes)}, but is {dtype}")
+        if codes.ndim < 2 or 2 * codes.shape[-1] % BLOCK_SIZE:
+            raise ValueError(
+                "codes must have shape [..., N, K / 2] with K a multiple of 16, "
+                f"but has {list(codes.shape)}"
+            )
+        *rows, half_k = codes.shape
+        if list(scales.shape) != (expected := [*rows, 2 * half_k // BLOCK_SIZE]):
+            raise ValueError(f"scales must have shape {expected}, but has {list(scales.shape)}")
+        if list(global_scale.shape) not in (rows[:-1], rows):
+            raise ValueError(
+                f"global_scale must have shape {rows[:-1]} (one for each matrix) or {rows} "
+                f"(one for each row), but has {list(global_scale.shape)}"
+            )
+        if dtype_name(scales.dtype) != "uint8":
+            (scales,) = _native.call("copy", {"scales": scales})
+        self.codes, self.scales, self.global_scale = codes, scales, global_scale
+
+    @property
+    def shape(self) -> list[int]:
+        """`[..., N, K]`, in elements."""
+        return [*self.codes.shape[:-1], 2 * self.codes.shape[-1]]
+
+    def __repr__(self) -> str:
+        return f"NVFP4Tensor(shape={self.shape}, place={self.codes.place})"
+
+
+def nvfp4_quantize(x: Tensor, *, global_scale: Tensor | float | None = None) -> NVFP4Tensor:
+    """Quantize `x` to the bytes that NVIDIA ModelOpt gives.
+
+    Args:
+        x: bfloat16, float16 or float32 `[..., N, K]`, with K a multiple of 16.
+        global_scale: a positive number, or a tensor as in `NVFP4Tensor`. By default each matrix
+            gets its largest magnitude over 2688, or 1 if it is all zeros.
+    """
+    if global_scale is None:
+        (global_scale,) = _native.call("global_scale", {"x": x}, 0.0)
+    elif isinstance(global_scale, (int, float, np.number)):
+        given, float32 = as_float("global_scale", global_scale), np.finfo(np.float32)
+        if not float(float32.smallest_subnormal) <= given <= float(float32.max):
+            raise ValueError(f"global_scale must be positive and finite in float32, but is {given}")
+        (global_scale,) = _native.call("global_scale", {"x": x}, given)
+    codes, scales = _native.call("quantize", {"x": x, "global_scale": global_scale})
+    return NVFP4Tensor(codes, scales, global_scale)
+
+
+def nvfp4_dequantize(q: NVFP4Tensor, dtype: Any = "float32") -> Tensor:
+    """Decode `q` to float32, bfloat16 or float16 `[..., N, K]`."""
+    require_type("q", q, NVFP4Tensor)
+    tensors = {"codes": q.codes, "scales": q.scales, "global_scale": q.global_scale}
+    return _native.call("dequantize", tensors, dtype_name(dtype))[0]

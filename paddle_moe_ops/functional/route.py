@@ -1,0 +1,54 @@
+"""Choosing each token's experts."""
+
+from paddle import Tensor
+
+from paddle_moe_ops import _native
+from paddle_moe_ops.functional._arguments import as_float, as_int, require_type
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in float32: logits rounded to 16 bits would reroute some tokens.
+
+    Args:
+        x: bfloat16 or float16 `[..., H]`; on the CPU also float32.
+        weight: bfloat16, float16 or float32 `[E, H]`.
+    """
+    return _native.call("router_logits", {"x": x, "weight": weight})[0]
+
+
+def moe_route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    correction_bias: Tensor | None = None,
+    n_group: int = 1,
+    topk_group: int = 1,
+    renormalize: bool = True,
+    routed_scaling_factor: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Return int32 ids and float32 weights `[..., top_k]`: best first, ties to the lower id.
+
+    Args:
+        logits: float32, bfloat16 or float16 `[..., E]`.
+        top_k: experts for each token.
+        scoring: "softmax" or "sigmoid", which turns logits into scores.
+        correction_bias: float32 `[E]`, added to the scores for the choice but not for the weights.
+        n_group: the experts form this many equal groups, ranked by their two best biased scores.
+        topk_group: only this many groups are chosen from.
+        renormalize: divide the chosen scores by their sum.
+        routed_scaling_factor: then multiply them by this.
+    """
+    require_type("scoring", scoring, str)
+    ids, weights = _native.call(
+        "route",
+        {"logits": logits, "correction_bias": correction_bias},
+        as_int("top_k", top_k),
+        scoring,
+        as_int("n_group", n_group),
+        as_int("topk_group", topk_group),
+        bool(renormalize),
+        as_float("routed_scaling_factor", routed_scaling_factor),
+        optional="correction_bias",
+    )
+    return ids, weights

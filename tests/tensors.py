@@ -1,0 +1,93 @@
+"""Between NumPy and Paddle, with none of Paddle's kernels: not every GPU build has Hopper's."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+from paddle_moe_ops import functional as F
+
+DATA = Path(__file__).parent / "data"
+HALF_TYPES = ["bfloat16", "float16"]
+TOLERANCE = {"bfloat16": 0.006, "float16": 0.001, "float32": 1e-5}
+_NUMPY_TYPE = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+
+
+def _find_gpu():
+    if paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count():
+        return "gpu:0"
+    return "cudart:0" if "cudart" in (paddle.device.get_all_custom_device_type() or []) else None
+
+
+GPU = _find_gpu()
+
+
+def rounded(array, dtype):
+    return np.asarray(array, np.float32).astype(_NUMPY_TYPE[dtype]).astype(np.float32)
+
+
+def tensor(array, dtype=None):
+    if dtype is not None:
+        array = np.asarray(array, np.float32).astype(_NUMPY_TYPE[dtype])
+    return paddle.to_tensor(array.view(np.uint16) if dtype == "bfloat16" else np.asarray(array))
+
+
+def floats(t):
+    array = t.numpy()
+    return (array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array).astype(np.float32)
+
+
+def nvfp4(weight):
+    return None if weight is None else F.NVFP4Tensor(*map(tensor, weight))
+
+
+def pack(experts, **options):
+    return F.pack_experts(*map(nvfp4, experts), **options)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def assert_close(out, expected, dtype):
+    """Within the promised error overall, and with no single row far outside it."""
+    actual = floats(out)
+    assert out.dtype == getattr(paddle, dtype)
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
+    rows = np.linalg.norm(actual - expected, axis=-1)
+    assert (rows <= 4 * TOLERANCE[dtype] * np.linalg.norm(expected, axis=-1)).all()
+
+
+def overwrite(target, source):
+    """Change a tensor where it lies, as a graph's input must be."""
+    address = target.data_ptr()
+    target.copy_(source, True)
+    paddle.device.synchronize()
+    assert target.data_ptr() == address
+
+
+@contextmanager
+def captured(work):
+    """Yields a function that replays the graph of `work`, and returns what that gave."""
+    from paddle.device.cuda.graphs import CUDAGraph
+
+    paddle.device.synchronize()
+    graph = CUDAGraph()
+    graph.capture_begin()
+    try:
+        out = work()
+    finally:
+        graph.capture_end()
+
+    def replay():
+        graph.replay()
+        paddle.device.synchronize()
+        return out
+
+    try:
+        yield replay
+    finally:
+        graph.reset()

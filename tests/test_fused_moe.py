@@ -1,0 +1,180 @@
+import numpy as np
+import paddle
+import pytest
+import reference
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from reference import random_experts, random_routing
+from tensors import HALF_TYPES, assert_close, floats, pack, rounded, tensor
+
+from paddle_moe_ops import functional as F
+
+
+def check(experts, ids, weights, dtype="bfloat16", x_scale=1.0):
+    hidden = experts[2].codes.shape[1]
+    x = rounded(np.random.default_rng(1).standard_normal((len(ids), hidden), "f") * x_scale, dtype)
+    out = F.fused_moe(tensor(x, dtype), pack(experts), tensor(ids), tensor(weights))
+    assert_close(out, reference.moe(x, experts, ids, weights), dtype)
+
+
+def check_random(tokens, experts, top_k, hidden, intermediate, dtype="bfloat16", **options):
+    rng = np.random.default_rng([tokens, hidden, intermediate])
+    stack = random_experts(rng, experts, hidden, intermediate, **options)
+    check(stack, *random_routing(rng, tokens, experts, top_k), dtype)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k", "hidden", "intermediate"),
+    [
+        (1, 1, 1, 16, 16),  # nearly all padding
+        (1, 8, 8, 2048, 768),  # a Qwen3-30B token: fewer tiles than multiprocessors
+        (3, 4, 2, 7168, 256),  # long k, then short k
+        (29, 2, 2, 8192, 128),  # k is split, with tiles of several octets
+        (2, 2, 2, 256, 4096),  # the second GEMM's k is split
+        (70, 3, 2, 16384, 48),
+        (37, 36, 6, 192, 96),  # odd numbers of panels and units
+        (300, 5, 2, 2880, 352),
+        (2500, 16, 4, 320, 192),  # many tiles for each expert, and several blocks sorting
+        (40, 1024, 32, 32, 16),  # the limits
+    ],
+)
+def test_shapes(device, dtype, tokens, experts, top_k, hidden, intermediate):
+    check_random(tokens, experts, top_k, hidden, intermediate, dtype)
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(
+    st.integers(1, 400),
+    st.integers(1, 12),
+    st.integers(1, 4),
+    st.integers(1, 40),
+    st.integers(1, 24),
+    st.sampled_from(HALF_TYPES),
+    st.booleans(),
+    st.booleans(),
+)
+def test_any_shape(device, tokens, experts, top_k, h, i, dtype, gated, per_row):
+    top_k = min(top_k, experts)
+    check_random(tokens, experts, top_k, 16 * h, 16 * i, dtype, gated=gated, per_row=per_row)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("gated", [True, False])
+def test_every_tile_width(device, dtype, gated):
+    sizes = [0, *range(5, 200, 8), 0, 8, 32, 152, 153]
+    rng = np.random.default_rng(0)
+    ids = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))[:, None]
+    weights = np.ones(ids.shape, np.float32)
+    check(random_experts(rng, len(sizes), 320, 192, gated), ids, weights, dtype)
+
+
+def test_all_tokens_to_one_of_many_experts(device):
+    ids = np.full((100, 1), 77, np.int32)
+    check(random_experts(np.random.default_rng(0), 128, 512, 64), ids, np.ones((100, 1), "f"))
+
+
+def test_131072_tokens(device):
+    check_random(131072, 4, 2, 32, 16)
+
+
+def test_float32_on_the_cpu(cpu):
+    check_random(50, 4, 2, 272, 80, "float32")
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("scales", [(0, 8), (0, 0x7F), (0x7E, 0x7F)], ids=["tiny", "all", "largest"])
+def test_range_of_block_scales(device, dtype, scales):
+    rng = np.random.default_rng(0)
+    experts = random_experts(rng, 2, 256, 128)
+    for weight in experts:
+        weight.scales[:] = rng.integers(*scales, weight.scales.shape)
+        weight.global_scale[:] /= weight.decode().std() * weight.codes.shape[-1] ** 0.5
+    check(experts, *random_routing(rng, 9, 2, 2), dtype)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 1e-25), ("bfloat16", 1e25), ("float16", 1e4)])
+def test_the_global_scale_comes_before_any_rounding(device, dtype, size):
+    rng = np.random.default_rng(0)
+    experts = random_experts(rng, 2, 256, 128)
+    for weight in experts[:2]:
+        weight.global_scale[:] /= size
+    check(experts, *random_routing(rng, 9, 2, 2), dtype, x_scale=size)
+
+
+@pytest.mark.parametrize("tokens", [7, 300])
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+def test_foreign_and_repeated_ids(device, tokens, index_type):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(-1, 6, (tokens, 4)).astype(index_type)
+    limits = np.iinfo(index_type)
+    ids[0], ids[1], ids[2] = -1, 2, [limits.min, limits.max, limits.max // 2 + 2, 1]
+    weights = np.where((ids >= 0) & (ids < 4), rng.random(ids.shape), np.nan).astype(np.float32)
+    check(random_experts(rng, 4, 128, 64), ids, weights)
+
+
+def test_no_route_is_local(device):
+    experts = pack(random_experts(np.random.default_rng(0), 4, 128, 64))
+    ids, weights = tensor(np.full((5, 2), -1)), tensor(np.ones((5, 2), "f"))
+    assert not floats(F.fused_moe(tensor(np.ones((5, 128)), "float16"), experts, ids, weights)).any()
+
+
+@pytest.mark.parametrize(("tokens", "shared"), [(1, 1), (20, 3), (1500, 2)])
+def test_expert_offset_and_shared_experts(device, tokens, shared):
+    rng = np.random.default_rng(0)
+    experts = random_experts(rng, 4 + shared, 128, 64)
+    ids, weights = random_routing(rng, tokens, 12, 2)
+    x = rounded(rng.normal(size=(tokens, 128)), "float16")
+    packed = pack(experts, num_shared=shared)
+    out = F.fused_moe(tensor(x, "float16"), packed, tensor(ids), tensor(weights), expert_offset=4)
+    all_ids = np.hstack([np.where(ids < 8, ids - 4, -1), np.tile(4 + np.arange(shared), (tokens, 1))])
+    all_weights = np.hstack([weights, np.ones((tokens, shared))])
+    assert_close(out, reference.moe(x, experts, all_ids, all_weights), "float16")
+
+
+@pytest.mark.parametrize("tokens", [5, 200])
+def test_nan_stays_in_its_row_and_bits_repeat(device, tokens):
+    rng = np.random.default_rng(0)
+    experts = pack(random_experts(rng, 3, 1040, 80))  # rows end inside a unit
+    routing = [tensor(array) for array in random_routing(rng, tokens, 3, 2)]
+    x = rng.normal(size=(tokens, 1040))
+    clean = floats(F.fused_moe(tensor(x, "bfloat16"), experts, *routing))
+    # This also leaves NaN in the scratch memory, for the next call to be handed.
+    assert np.isnan(floats(F.fused_moe(tensor(x * np.nan, "bfloat16"), experts, *routing))).all()
+    x[1::2] = np.nan
+    for _ in range(3):
+        dirty = floats(F.fused_moe(tensor(x, "bfloat16"), experts, *routing))
+        np.testing.assert_array_equal(dirty[::2], clean[::2])
+    assert np.isfinite(clean).all()
+
+
+def test_no_tokens(device):
+    experts = pack(random_experts(np.random.default_rng(0), 2, 32, 16))
+    ids, weights = tensor(np.zeros((0, 2), np.int32)), tensor(np.zeros((0, 2), "f"))
+    out = F.fused_moe(tensor(np.zeros((0, 32)), "bfloat16"), experts, ids, weights)
+    assert (out.shape, out.dtype) == ([0, 32], paddle.bfloat16)
+
+
+def test_strided_and_unaligned_views(device):
+    if device.startswith("gpu") and paddle.__version__ < "3":
+        pytest.skip("Paddle 2.6 has no Hopper kernel with which to make a view dense")
+    rng = np.random.default_rng(0)
+    experts = random_experts(rng, 4, 64, 32)
+    ids, weights = random_routing(rng, 6, 4, 2)
+    x = rounded(rng.normal(size=(6, 64)), "float16")
+    strided = tensor(np.hstack([x, -x]), "float16")[:, :64]
+    unaligned = tensor(np.append(np.float32(0), x), "float16")[1:].reshape([6, 64])
+    for view in (strided, unaligned):
+        out = F.fused_moe(view, pack(experts), tensor(ids), tensor(weights))
+        assert_close(out, reference.moe(x, experts, ids, weights), "float16")
+
+
+def test_cpu_bits_do_not_depend_on_the_thread_count(cpu, monkeypatch):
+    rng = np.random.default_rng(0)
+    experts = pack(random_experts(rng, 5, 512, 192))
+    inputs = [tensor(array) for array in random_routing(rng, 30, 5, 3)]
+    x, results = tensor(rng.normal(size=(30, 512)), "float32"), []
+    for threads in "17":
+        monkeypatch.setenv("PADDLE_MOE_OPS_NUM_THREADS", threads)
+        results.append(F.fused_moe(x, experts, *inputs).numpy())
+    np.testing.assert_array_equal(*results)

@@ -1,0 +1,114 @@
+from dataclasses import asdict
+
+import numpy as np
+import paddle
+import pytest
+from tensors import DATA, HALF_TYPES, assert_close, captured, floats, overwrite, tensor
+
+from paddle_moe_ops.nn import NVFP4MoE
+
+CHECKPOINTS = DATA / "checkpoints"
+BLOCKS = [
+    ("qwen3_moe_modelopt", 0),
+    ("qwen3_moe_modelopt", 1),
+    ("qwen3_moe_modelopt_i192_split", 0),
+    ("qwen3_moe_modelopt_mixed_w4a16", 0),
+    ("deepseek_v3_modelopt", 1),
+]
+
+
+def load(name, layer):
+    expected = np.load(CHECKPOINTS / name / "expected.npz")
+    block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer)
+    return block, expected["x"], expected[f"layer{layer}.out"]
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(("name", "layer"), BLOCKS)
+def test_equals_transformers(device, name, layer, dtype):
+    block, x, expected = load(name, layer)
+    assert_close(block(tensor(x, dtype)), expected, dtype)
+    ids = np.load(CHECKPOINTS / name / "expected.npz")[f"layer{layer}.topk_ids"]
+    np.testing.assert_array_equal(np.sort(block.route(tensor(x, dtype))[0].numpy()), ids)
+
+
+@pytest.mark.parametrize(("name", "layer"), BLOCKS)
+def test_float32_is_exact(cpu, name, layer):
+    block, x, expected = load(name, layer)
+    assert_close(block(tensor(x)), expected, "float32")
+
+
+def test_any_leading_axes(device):
+    block, x, expected = load(*BLOCKS[-1])
+    assert_close(block(tensor(x[0], "bfloat16")), expected[0], "bfloat16")
+    out = block(tensor(x[:6].reshape(2, 3, -1), "bfloat16"))
+    assert_close(out, expected[:6].reshape(2, 3, -1), "bfloat16")
+    assert block(tensor(x[:0], "bfloat16")).shape == [0, 256]
+
+
+def test_forward_can_be_captured(gpu):
+    block, x, expected = load(*BLOCKS[-1])
+    placeholder = tensor(np.zeros_like(x), "bfloat16")
+    with captured(lambda: block(placeholder)) as replay:
+        overwrite(placeholder, tensor(x, "bfloat16"))
+        assert_close(replay(), expected, "bfloat16")
+
+
+def test_state_round_trips_through_a_parent_and_a_file(device, tmp_path):
+    cases = [load(*BLOCKS[2]), load(*BLOCKS[-1])]
+    blocks = [block for block, _, _ in cases]
+    paddle.save(paddle.nn.LayerList(blocks).state_dict(), str(tmp_path / "state"))
+    fresh = paddle.nn.LayerList([NVFP4MoE(**asdict(block.config)) for block in blocks])
+    assert not floats(fresh[1](tensor(cases[1][1], "bfloat16"))).any()
+    assert fresh.set_state_dict(paddle.load(str(tmp_path / "state"))) == ([], [])
+    for block, (_, x, expected) in zip(fresh, cases, strict=True):
+        assert_close(block(tensor(x, "bfloat16")), expected, "bfloat16")
+
+
+def test_state_is_in_the_checkpoint_layout(device):
+    block, _, _ = load(*BLOCKS[2])
+    stored = (CHECKPOINTS / BLOCKS[2][0] / "model.safetensors").read_bytes()
+    state = block.state_dict()
+    assert state["experts.down_proj.weight"].shape == [8, 128, 96]
+    assert len(state) == 10
+    assert all(value.numpy()[5].tobytes() in stored for value in state.values())
+
+
+@pytest.mark.filterwarnings("ignore:Skip loading")
+def test_a_partial_load_takes_effect_and_a_refused_one_loses_nothing(device):
+    block, x, expected = load(*BLOCKS[0])
+    state = {key: value.numpy() for key, value in block.state_dict().items()}
+    block.set_state_dict({"experts.up_proj.weight_scale_2": 2 * state["experts.up_proj.weight_scale_2"]})
+    assert_close(block(tensor(x, "bfloat16")), 2 * expected, "bfloat16")
+    state["experts.gate_proj.weight_scale"][0, 0, 0] = 0x7F
+    with pytest.raises(ValueError, match="gate has a NaN"):
+        block.set_state_dict(state)
+    assert_close(block(tensor(x, "bfloat16")), 2 * expected, "bfloat16")
+
+
+def test_moving_and_casting_a_parent(device):
+    paddle.set_device("cpu")
+    block, x, expected = load(*BLOCKS[-1])
+    paddle.nn.LayerList([block]).to(device=device, dtype="float16")
+    paddle.set_device(device)
+    assert_close(block(tensor(x, "float16")), expected, "float16")
+
+
+def test_repr(cpu):
+    assert repr(NVFP4MoE(32, 16, 4, 2)) == (
+        "NVFP4MoE(hidden_size=32, intermediate_size=16, num_experts=4, top_k=2, "
+        "num_shared_experts=0, precision=w4a16)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: NVFP4MoE(24, 16, 4, 2), "hidden_size must be a positive multiple of 16, but is 24"),
+        (lambda: NVFP4MoE(32, 16, 4, 5), "top_k must be 1 to num_experts = 4, but is 5"),
+        (lambda: NVFP4MoE(32, 16, 4, 2, precision="w8a8"), "precision must be .* 'w8a8'"),
+    ],
+)
+def test_wrong_sizes(cpu, build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

@@ -1,0 +1,98 @@
+import numpy as np
+import paddle
+import pytest
+import reference
+from tensors import DATA, HALF_TYPES, relative_error, rounded, tensor
+
+from paddle_moe_ops import functional as F
+
+GROUPED = {"scoring": "sigmoid", "routed_scaling_factor": 2.5}
+ROUTERS = {
+    "deepseek_v3": {**GROUPED, "n_group": 8, "topk_group": 4},
+    "deepseek_v3_negative_bias": {**GROUPED, "n_group": 8, "topk_group": 3},
+    "glm4_moe": GROUPED,
+    "ernie4_5_moe": {},
+    "mixtral": {},
+    "qwen3_moe": {},
+    "qwen3_moe_no_norm": {"renormalize": False},
+}
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_equals_transformers(device, name):
+    case = np.load(DATA / "routing" / f"{name}.npz")
+    bias = tensor(case["bias"]) if "bias" in case else None
+    top_k = case["topk_ids"].shape[1]
+    ids, weights = F.moe_route(
+        tensor(case["router_logits"]), top_k, correction_bias=bias, **ROUTERS[name]
+    )
+    assert (ids.dtype, weights.dtype) == (paddle.int32, paddle.float32)
+    order = ids.numpy().argsort()
+    np.testing.assert_array_equal(np.take_along_axis(ids.numpy(), order, -1), case["topk_ids"])
+    by_id = np.take_along_axis(weights.numpy(), order, -1)
+    np.testing.assert_allclose(by_id, case["topk_weights"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize(
+    ("experts", "top_k", "n_group", "topk_group"),
+    [
+        (1, 1, 1, 1),
+        (36, 36 - 4, 1, 1),  # most of the experts
+        (60, 4, 3, 2),  # groups that are no power of two, in number or in size
+        (32, 5, 32, 5),  # groups of one
+        (384, 8, 1, 1),
+        (1023, 22, 31, 7),
+        (1024, 32, 32, 1),  # the limits; a whole group is taken
+    ],
+)
+def test_best_first(device, scoring, experts, top_k, n_group, topk_group):
+    rng = np.random.default_rng(experts)
+    logits = rng.normal(size=(9, experts)).astype(np.float32)
+    bias = rng.normal(0, 0.1, experts).astype(np.float32)
+    options = {"scoring": scoring, "n_group": n_group, "topk_group": topk_group}
+    ids, weights = F.moe_route(
+        tensor(logits), top_k, correction_bias=tensor(bias), renormalize=False, **options
+    )
+    expected_ids, scores = reference.route(logits, top_k, bias=bias, **options)
+    np.testing.assert_array_equal(ids.numpy(), expected_ids)
+    np.testing.assert_allclose(weights.numpy(), scores, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", *HALF_TYPES])
+def test_ties_go_to_the_lower_id(device, dtype):
+    logits = np.zeros((1, 256))
+    logits[0, [200, 40, 72]] = 1
+    assert F.moe_route(tensor(logits, dtype), 5)[0].numpy().tolist() == [[40, 72, 200, 0, 1]]
+    grouped, _ = F.moe_route(tensor(logits, dtype), 4, n_group=8, topk_group=2)
+    assert grouped.numpy().tolist() == [[40, 72, 32, 33]]
+
+
+@pytest.mark.parametrize("options", [{}, {"scoring": "sigmoid", "n_group": 4, "topk_group": 2}])
+def test_garbage_rows_get_valid_ids_and_touch_no_other(device, options):
+    clean = np.random.default_rng(0).normal(size=(6, 48)).astype(np.float32)
+    dirty = clean.copy()
+    dirty[1], dirty[2], dirty[3], dirty[4, ::2] = np.nan, np.inf, -np.inf, np.nan
+    expected, actual = (F.moe_route(tensor(logits), 8, **options) for logits in (clean, dirty))
+    assert all(len(set(row) & set(range(48))) == 8 for row in actual[0].numpy().tolist())
+    for a, b in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(a.numpy()[[0, 5]], b.numpy()[[0, 5]])
+
+
+def test_no_tokens(device):
+    logits = F.router_logits(tensor(np.zeros((0, 16)), "float16"), tensor(np.ones((8, 16)), "float16"))
+    assert [t.shape for t in F.moe_route(logits, 2)] == [[0, 2], [0, 2]]
+
+
+@pytest.mark.parametrize("x_dtype", HALF_TYPES)
+@pytest.mark.parametrize("weight_dtype", ["float32", *HALF_TYPES])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden"), [(1, 256, 7168), (21, 5, 48), (1301, 100, 336)]
+)
+def test_logits_are_float32(device, x_dtype, weight_dtype, tokens, experts, hidden):
+    rng = np.random.default_rng(0)
+    x = rounded(rng.normal(size=(tokens, hidden)), x_dtype)
+    weight = rounded(rng.normal(size=(experts, hidden)), weight_dtype)
+    logits = F.router_logits(tensor(x, x_dtype), tensor(weight, weight_dtype))
+    assert logits.dtype == paddle.float32
+    assert relative_error(logits.numpy(), x.astype(np.float64) @ weight.T) < 5e-6
