@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import re
+from functools import partial
 from types import ModuleType
 
 import paddle
@@ -48,16 +49,17 @@ def call(
     """
     direct = getattr(_module, op, None)
     for name, tensor in tensors.items():
-        if tensor is None and name != optional or not _is_plain(tensor):
+        if (tensor is None and name != optional) or not _is_plain(tensor):
             require_tensor(name, tensor)
             direct = None
     try:
-        arguments = (*tensors.values(), *rest)
-        return direct(*arguments) if direct else _run_registered(f"moe_ops_{op}", *arguments)
+        run = direct or partial(_run_registered, f"moe_ops_{op}")
+        outputs: list[paddle.Tensor] = run(*tensors.values(), *rest)
     except (OSError, RuntimeError) as error:
         if tagged := _TAGGED_ERROR.search(str(error)):
             raise _ERRORS[tagged[1]](tagged[2]) from None
         raise
+    return outputs
 
 
 def require_tensor(name: str, value: object) -> None:

@@ -3,9 +3,7 @@ import pytest
 from hypothesis import settings
 from tensors import GPU
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=25
-)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 settings.load_profile("seeded")
 
 needs_gpu = pytest.mark.skipif(GPU is None, reason="no GPU that Paddle can use")

@@ -36,7 +36,9 @@ def tensor(array, dtype=None):
 
 def floats(t):
     array = t.numpy()
-    return (array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array).astype(np.float32)
+    return (array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array).astype(
+        np.float32
+    )
 
 
 def nvfp4(weight):
@@ -65,7 +67,8 @@ def overwrite(target, source):
     """Change a tensor where it lies, as a graph's input must be."""
     address = target.data_ptr()
     target.copy_(source, True)
-    paddle.device.synchronize()
+    if not target.place.is_cpu_place():
+        paddle.device.synchronize()
     assert target.data_ptr() == address
 
 

@@ -30,7 +30,11 @@ def moe(**changes):
 
 
 def stored(**changes):
-    parts = {"codes": ones(4, 8, dtype="B"), "scales": ones(4, 1, dtype="B"), "global_scale": ones()}
+    parts = {
+        "codes": ones(4, 8, dtype="B"),
+        "scales": ones(4, 1, dtype="B"),
+        "global_scale": ones(),
+    }
     return F.NVFP4Tensor(**{**parts, **changes})
 
 
@@ -40,7 +44,9 @@ def route(top_k=2, **options):
 
 VALUE_ERRORS = {
     r"x must have shape \[3, 32\], but has \[3, 48\]": lambda: moe(x=ones(3, 48, dtype="e")),
-    r"topk_ids must have shape \[3, 2\], but has \[4, 2\]": lambda: moe(topk_ids=ones(4, 2, dtype="i")),
+    r"topk_ids must have shape \[3, 2\], but has \[4, 2\]": lambda: moe(
+        topk_ids=ones(4, 2, dtype="i")
+    ),
     r"topk_weights must have shape \[3, 2\], but has \[3\]": lambda: moe(topk_weights=ones(3)),
     r"topk_ids must have 1 to 32 .* but has 33": lambda: moe(topk_ids=ones(3, 33, dtype="i")),
     r"1 to 1024 routed .* holds 1025": lambda: moe(experts=pack(random_experts(RNG, 1025, 32, 16))),
@@ -50,13 +56,19 @@ VALUE_ERRORS = {
     r"x must have shape \[..., N, K\], but has \[16\]": lambda: F.nvfp4_quantize(ones(16)),
     r"global_scale must be positive": lambda: F.nvfp4_quantize(ones(2, 16), global_scale=0),
     r"global_scale .* but has \[3\]": lambda: F.nvfp4_quantize(ones(2, 16), global_scale=ones(3)),
-    r"scales must have shape \[4, 1\], but has \[4, 2\]": lambda: stored(scales=ones(4, 2, dtype="B")),
+    r"scales must have shape \[4, 1\], but has \[4, 2\]": lambda: stored(
+        scales=ones(4, 2, dtype="B")
+    ),
     r"global_scale must have shape \[\] .* but has \[1\]": lambda: stored(global_scale=ones(1)),
     r"rows of q must be a positive multiple of 16, but is 8": lambda: F.pack_weight(q(8, 16)),
     r"q must have shape \[N, K\] or": lambda: F.pack_weight(q(2, 2, 16, 16)),
     r"down must have shape \[2, 32, 16\]": lambda: F.pack_experts(None, q(2, 16, 32), q(2, 16, 32)),
-    r"up must have the shape of gate": lambda: F.pack_experts(q(2, 32, 16), q(2, 16, 16), q(2, 16, 16)),
-    r"activation must be .* 'tanh'": lambda: pack(random_experts(RNG, 1, 16, 16), activation="tanh"),
+    r"up must have the shape of gate": lambda: F.pack_experts(
+        q(2, 32, 16), q(2, 16, 16), q(2, 16, 16)
+    ),
+    r"activation must be .* 'tanh'": lambda: pack(
+        random_experts(RNG, 1, 16, 16), activation="tanh"
+    ),
     r"num_shared must leave some": lambda: pack(random_experts(RNG, 1, 16, 16), num_shared=1),
     r"top_k must be 1 to 8, .* but is 9": lambda: route(9),
     r"top_k must be 1 to 2, .* but is 3": lambda: route(3, n_group=4),
@@ -74,7 +86,9 @@ TYPE_ERRORS = {
     r"x must be a paddle.Tensor, but is ndarray": lambda: moe(x=np.ones((3, 32))),
     r"topk_ids must be a paddle.Tensor, but is NoneType": lambda: moe(topk_ids=None),
     r"topk_ids must be int32 or int64, but is float32": lambda: moe(topk_ids=ones(3, 2)),
-    r"topk_weights must be float32, but is float16": lambda: moe(topk_weights=ones(3, 2, dtype="e")),
+    r"topk_weights must be float32, but is float16": lambda: moe(
+        topk_weights=ones(3, 2, dtype="e")
+    ),
     r"experts must be of type PackedExperts, but is NVFP4Tensor": lambda: moe(experts=q(16, 16)),
     r"codes must be uint8, but is int8": lambda: stored(codes=ones(4, 8, dtype="b")),
     r"scales must be float8_e4m3fn or uint8, but is float32": lambda: stored(scales=ones(4, 1)),

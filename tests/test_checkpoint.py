@@ -82,7 +82,9 @@ def test_a_wide_shared_expert_becomes_several(folder):
     header, data = split_header(folder / "model.safetensors")
     for name, entry in header.items():
         if "shared_experts" in name and len(entry["shape"]) == 2:
-            one = np.frombuffer(bytes(data[slice(*entry["data_offsets"])]), "B").reshape(entry["shape"])
+            one = np.frombuffer(bytes(data[slice(*entry["data_offsets"])]), "B").reshape(
+                entry["shape"]
+            )
             two = np.concatenate([one, one], axis=int("down_proj" in name))
             entry.update(shape=two.shape, data_offsets=[len(data), len(data) + two.size])
             data += two.tobytes()
@@ -111,7 +113,10 @@ def test_no_such_folder(tmp_path):
         ({"model_type": "llama"}, "'llama' is not supported"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob = 'false', which is no valid bool"),
-        ({"moe_intermediate_size": 64}, r"has shape \[128, 128\], but config.json implies \[64, 128"),
+        (
+            {"moe_intermediate_size": 64},
+            r"has shape \[128, 128\], but config.json implies \[64, 128",
+        ),
         ({"quantization_config": None}, "is not quantized"),
         ({"quantization_config": {"quant_method": "compressed-tensors"}}, "by compressed-tensors"),
         ({"quantization_config": {"quant_algo": "NVFP4_AWQ"}}, "quantized as NVFP4_AWQ"),

@@ -83,7 +83,9 @@ def test_float32_on_the_cpu(cpu):
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize("scales", [(0, 8), (0, 0x7F), (0x7E, 0x7F)], ids=["tiny", "all", "largest"])
+@pytest.mark.parametrize(
+    "scales", [(0, 8), (0, 0x7F), (0x7E, 0x7F)], ids=["tiny", "all", "largest"]
+)
 def test_range_of_block_scales(device, dtype, scales):
     rng = np.random.default_rng(0)
     experts = random_experts(rng, 2, 256, 128)
@@ -93,7 +95,9 @@ def test_range_of_block_scales(device, dtype, scales):
     check(experts, *random_routing(rng, 9, 2, 2), dtype)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 1e-25), ("bfloat16", 1e25), ("float16", 1e4)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("bfloat16", 1e-25), ("bfloat16", 1e25), ("float16", 1e4)]
+)
 def test_the_global_scale_comes_before_any_rounding(device, dtype, size):
     rng = np.random.default_rng(0)
     experts = random_experts(rng, 2, 256, 128)
@@ -116,7 +120,9 @@ def test_foreign_and_repeated_ids(device, tokens, index_type):
 def test_no_route_is_local(device):
     experts = pack(random_experts(np.random.default_rng(0), 4, 128, 64))
     ids, weights = tensor(np.full((5, 2), -1)), tensor(np.ones((5, 2), "f"))
-    assert not floats(F.fused_moe(tensor(np.ones((5, 128)), "float16"), experts, ids, weights)).any()
+    assert not floats(
+        F.fused_moe(tensor(np.ones((5, 128)), "float16"), experts, ids, weights)
+    ).any()
 
 
 @pytest.mark.parametrize(("tokens", "shared"), [(1, 1), (20, 3), (1500, 2)])
@@ -127,7 +133,9 @@ def test_expert_offset_and_shared_experts(device, tokens, shared):
     x = rounded(rng.normal(size=(tokens, 128)), "float16")
     packed = pack(experts, num_shared=shared)
     out = F.fused_moe(tensor(x, "float16"), packed, tensor(ids), tensor(weights), expert_offset=4)
-    all_ids = np.hstack([np.where(ids < 8, ids - 4, -1), np.tile(4 + np.arange(shared), (tokens, 1))])
+    all_ids = np.hstack(
+        [np.where(ids < 8, ids - 4, -1), np.tile(4 + np.arange(shared), (tokens, 1))]
+    )
     all_weights = np.hstack([weights, np.ones((tokens, shared))])
     assert_close(out, reference.moe(x, experts, all_ids, all_weights), "float16")
 

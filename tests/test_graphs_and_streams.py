@@ -49,8 +49,11 @@ def test_two_streams_share_the_weights(gpu, tokens):
     rng = np.random.default_rng(0)
     experts = pack(random_experts(rng, 32, 4096, 1024))
     batches = [
-        (tensor(rng.normal(size=(tokens, 4096)), "float16"), experts)
-        + tuple(map(tensor, random_routing(rng, tokens, 32, 8)))
+        (
+            tensor(rng.normal(size=(tokens, 4096)), "float16"),
+            experts,
+            *map(tensor, random_routing(rng, tokens, 32, 8)),
+        )
         for _ in range(2)
     ]
     alone = [F.fused_moe(*batch).numpy() for batch in batches]

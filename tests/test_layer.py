@@ -78,7 +78,9 @@ def test_state_is_in_the_checkpoint_layout(device):
 def test_a_partial_load_takes_effect_and_a_refused_one_loses_nothing(device):
     block, x, expected = load(*BLOCKS[0])
     state = {key: value.numpy() for key, value in block.state_dict().items()}
-    block.set_state_dict({"experts.up_proj.weight_scale_2": 2 * state["experts.up_proj.weight_scale_2"]})
+    block.set_state_dict(
+        {"experts.up_proj.weight_scale_2": 2 * state["experts.up_proj.weight_scale_2"]}
+    )
     assert_close(block(tensor(x, "bfloat16")), 2 * expected, "bfloat16")
     state["experts.gate_proj.weight_scale"][0, 0, 0] = 0x7F
     with pytest.raises(ValueError, match="gate has a NaN"):
@@ -104,7 +106,10 @@ def test_repr(cpu):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: NVFP4MoE(24, 16, 4, 2), "hidden_size must be a positive multiple of 16, but is 24"),
+        (
+            lambda: NVFP4MoE(24, 16, 4, 2),
+            "hidden_size must be a positive multiple of 16, but is 24",
+        ),
         (lambda: NVFP4MoE(32, 16, 4, 5), "top_k must be 1 to num_experts = 4, but is 5"),
         (lambda: NVFP4MoE(32, 16, 4, 2, precision="w8a8"), "precision must be .* 'w8a8'"),
     ],

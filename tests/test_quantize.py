@@ -51,7 +51,9 @@ def test_a_global_scale_for_each_row(device):
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_every_code_under_every_scale(device, dtype, global_scale):
     codes = np.tile(np.arange(16, dtype=np.uint8).reshape(8, 2) @ np.uint8([1, 16]), (256, 1))
-    weight = reference.Weight(codes, np.arange(256, dtype=np.uint8)[:, None], np.float32(global_scale))
+    weight = reference.Weight(
+        codes, np.arange(256, dtype=np.uint8)[:, None], np.float32(global_scale)
+    )
     out = F.nvfp4_dequantize(nvfp4(weight), getattr(paddle, dtype))
     assert out.dtype == getattr(paddle, dtype)
     np.testing.assert_array_equal(floats(out), rounded(weight.decode(), dtype))

@@ -80,7 +80,9 @@ def test_garbage_rows_get_valid_ids_and_touch_no_other(device, options):
 
 
 def test_no_tokens(device):
-    logits = F.router_logits(tensor(np.zeros((0, 16)), "float16"), tensor(np.ones((8, 16)), "float16"))
+    logits = F.router_logits(
+        tensor(np.zeros((0, 16)), "float16"), tensor(np.ones((8, 16)), "float16")
+    )
     assert [t.shape for t in F.moe_route(logits, 2)] == [[0, 2], [0, 2]]
 
 

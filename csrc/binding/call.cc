@@ -2,16 +2,10 @@
 
 #include <cstring>
 
+#include "binding/stream.h"
+#include "paddle/phi/core/dense_tensor.h"
+
 namespace moe::binding {
-namespace {
-
-// "cudart" is a device plugin that gives Paddle's CPU wheel a place in CUDA memory. Other custom
-// devices are other vendors' chips.
-bool is_in_cuda_memory(const Tensor& t) {
-  return t.is_gpu() || (t.is_custom_device() && t.place().GetDeviceType() == "cudart");
-}
-
-}  // namespace
 
 Call::Call(const Tensor& tensor, std::string name) : name_(std::move(name)) {
   if (!tensor.initialized()) {
@@ -22,10 +16,11 @@ Call::Call(const Tensor& tensor, std::string name) : name_(std::move(name)) {
   }
   place_ = tensor.place();
   if (tensor.is_cpu()) return;
-  require(is_in_cuda_memory(tensor), name_, " must be on the CPU or a CUDA GPU, but is on ", place_);
+  require(is_in_cuda_memory(tensor), name_, " must be on the CPU or a CUDA GPU, but is on ",
+          place_);
 #ifdef MOE_WITH_CUDA
   is_gpu_ = true;
-  stream_ = {tensor.stream(), place_.GetDeviceId()};
+  stream_ = current_stream(tensor);
 #else
   fail("RuntimeError", name_, " is on ", place_, ", but paddle_moe_ops was built for the CPU only.",
        " Put nvcc on PATH and install it again");
@@ -59,7 +54,11 @@ DType Call::activation_type(const Tensor& x, const std::string& name) const {
 }
 
 Tensor Call::empty(const Shape& shape, DataType dtype) const {
-  return paddle::empty(shape, dtype, place_);
+  if (count_of(shape) > 0) return paddle::empty(shape, dtype, place_);
+  // Paddle 2.6 refuses an output that has no memory.
+  Tensor tensor = paddle::empty({1}, dtype, place_);
+  static_cast<phi::DenseTensor*>(tensor.impl().get())->Resize(common::make_ddim(shape));
+  return tensor;
 }
 
 void* Call::scratch(size_t bytes) {

@@ -7,7 +7,8 @@ namespace {
 using OptionalShape = paddle::optional<Shape>;
 
 std::vector<Shape> fused_moe_shapes(const Shape& x, const Shape&, const Shape&, const Shape&,
-                                    const Shape&, const OptionalShape&, const Shape&, const Shape&) {
+                                    const Shape&, const OptionalShape&, const Shape&,
+                                    const Shape&) {
   return {x};
 }
 

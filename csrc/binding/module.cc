@@ -1,15 +1,39 @@
 // Direct entries for the operators of a forward pass. The op registry, which static graphs and
 // strided inputs need, costs an eager call more than 10 microseconds.
+#include <optional>
 
-// With this defined, pybind.h wants the headers of cuBLAS and cuDNN. Its Tensor caster does not.
-#undef PADDLE_WITH_CUDA
 #include "binding/ops.h"
 #include "paddle/utils/pybind.h"
 
+namespace moe::binding {
+namespace {
+
+// Paddle 2.6's caster for paddle::optional does not compile, so those arrive as std::optional.
+template <typename T>
+using FromPython =
+    std::conditional_t<std::is_same_v<T, const OptionalTensor&>, const std::optional<Tensor>&, T>;
+
+template <typename T>
+const T& to_paddle(const T& value) {
+  return value;
+}
+
+OptionalTensor to_paddle(const std::optional<Tensor>& tensor) {
+  return tensor ? OptionalTensor(*tensor) : paddle::none;
+}
+
+template <typename... Args>
+auto entry(std::vector<Tensor> (*op)(Args...)) {
+  return [op](FromPython<Args>... args) { return op(to_paddle(args)...); };
+}
+
+}  // namespace
+}  // namespace moe::binding
+
 PYBIND11_MODULE(paddle_moe_binding, module) {
-  using namespace moe;
-  module.attr("LAYOUT_VERSION") = packed::kVersion;
-  module.def("router_logits", &binding::router_logits);
-  module.def("route", &binding::route);
-  module.def("fused_moe", &binding::fused_moe);
+  using namespace moe::binding;
+  module.attr("LAYOUT_VERSION") = moe::packed::kVersion;
+  module.def("router_logits", entry(router_logits));
+  module.def("route", entry(route));
+  module.def("fused_moe", entry(fused_moe));
 }

@@ -19,7 +19,8 @@ std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& 
 
 // The shape of packed matrices of `rows` by `k`, in bytes.
 inline Shape packed_shape(const Shape& matrices, int rows, int k) {
-  return ending_in(matrices, 0, {packed::panels_of(rows), packed::units_of(k), sizeof(packed::Unit)});
+  return ending_in(matrices, 0,
+                   {packed::panels_of(rows), packed::units_of(k), sizeof(packed::Unit)});
 }
 
 }  // namespace moe::binding

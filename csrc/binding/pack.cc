@@ -6,7 +6,8 @@ namespace {
 
 Shape index_in(const Shape& shape, int64_t flat) {
   Shape index(shape.size());
-  for (int axis = shape.size() - 1; axis >= 0; flat /= shape[axis--]) index[axis] = flat % shape[axis];
+  for (int axis = shape.size() - 1; axis >= 0; flat /= shape[axis--])
+    index[axis] = flat % shape[axis];
   return index;
 }
 
@@ -41,7 +42,8 @@ std::vector<Tensor> pack(const Tensor& codes, const Tensor& scales, const Option
   }
   p.matrices = count_of(ending_in(shape, 2));
   p.parts = parts, p.rows = shape.end()[-2], p.k = shape.back();
-  Tensor units = call.empty(packed_shape(ending_in(shape, 2), parts * p.rows, p.k), DataType::UINT8);
+  Tensor units =
+      call.empty(packed_shape(ending_in(shape, 2), parts * p.rows, p.k), DataType::UINT8);
   p.units = data_of<packed::Unit>(units);
 
   ScaleId invalid;

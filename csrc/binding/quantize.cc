@@ -16,9 +16,12 @@ std::vector<Tensor> global_scale(const Tensor& x, float given) {
   Call call(x, "x");
   const Shape shape = matrix_shape(x);
   Tensor scales = call.empty(ending_in(shape, 2), DataType::FLOAT32);
-  const GlobalScaleParams p{call.input(x, "x"), float_type(x, "x"),
-                            scales.numel(),     shape.end()[-2] * shape.back(),
-                            given,              data_of<float>(scales)};
+  const GlobalScaleParams p{call.input(x, "x"),
+                            float_type(x, "x"),
+                            scales.numel(),
+                            shape.end()[-2] * shape.back(),
+                            given,
+                            data_of<float>(scales)};
   if (p.matrices > 0)
     call.run(p, cpu::global_scale, [&](auto stream) {
       cuda::global_scale(p, call.scratch(cuda::global_scale_scratch_bytes(p)), stream);

@@ -19,7 +19,9 @@ std::vector<Shape> logits_shapes(const Shape& x, const Shape& weight) {
   return {ending_in(x, 1, {weight[0]})};
 }
 
-std::vector<DataType> logits_dtypes(const DataType&, const DataType&) { return {DataType::FLOAT32}; }
+std::vector<DataType> logits_dtypes(const DataType&, const DataType&) {
+  return {DataType::FLOAT32};
+}
 
 std::vector<Shape> route_shapes(const Shape& logits, const paddle::optional<Shape>&, int64_t top_k,
                                 const std::string&, int64_t, int64_t, bool, float) {

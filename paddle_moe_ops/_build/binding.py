@@ -43,11 +43,8 @@ def binding_command(paddle: Path, *, cuda_kernels: bool, gpu_wheel: bool) -> lis
     command += [f"-isystem{p}" for p in (paddle / "include", paddle / "include/third_party", python)]
     if cuda_kernels:
         command.append("-DMOE_WITH_CUDA")
-        # Either macro declares Tensor::stream(), as that kind of wheel defines it.
         if gpu_wheel:
-            command += ["-DPADDLE_WITH_CUDA", *cuda_include_flags(paddle)]
-        else:
-            command.append("-DPADDLE_WITH_CUSTOM_DEVICE")
+            command += ["-DMOE_GPU_WHEEL", *cuda_include_flags(paddle)]
     return command
 
 

@@ -62,7 +62,9 @@ def _required(config: dict[str, Any], kind: type[T], *spellings: str) -> T:
     # JSON has one kind of number, so 2 and 2.0 are alike. True is not 1.
     is_number = type(value) in (int, float) and 0 <= value < 2**31
     if not (type(value) is kind if kind in (bool, str) else is_number and kind(value) == value):
-        raise CheckpointError(f"config.json has {key} = {value!r}, which is no valid {kind.__name__}")
+        raise CheckpointError(
+            f"config.json has {key} = {value!r}, which is no valid {kind.__name__}"
+        )
     return kind(value)
 
 

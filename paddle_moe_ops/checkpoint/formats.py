@@ -32,7 +32,9 @@ def require_modelopt_nvfp4(folder: Folder, config: dict[str, Any], block: str) -
     if str(settings["quant_algo"]).upper() == "MIXED_PRECISION":
         listed = settings.get("quantized_layers")
         if not isinstance(listed, dict) or not all(isinstance(v, dict) for v in listed.values()):
-            raise CheckpointError(f"{folder.name} is MIXED_PRECISION, with no valid quantized_layers")
+            raise CheckpointError(
+                f"{folder.name} is MIXED_PRECISION, with no valid quantized_layers"
+            )
         modules = {name: own for name, own in listed.items() if f"{name}.".startswith(f"{block}.")}
     for name, own in modules.items():
         algorithm, group_size = own.get("quant_algo"), own.get("group_size") or 16

@@ -70,18 +70,22 @@ class MoEReader:
         if shared:
             whole = read(self._family.shared_experts, shared * c.intermediate_size)
             slices = (np.split(array, shared, axis=int(is_down)) for array in whole[:2])
-            experts += [Matrices(*pair, whole.global_scale) for pair in zip(*slices, strict=True)]
+            experts += [Matrices(q, s, whole.global_scale) for q, s in zip(*slices, strict=True)]
         return Matrices(*(np.stack(arrays) for arrays in zip(*experts, strict=True)))
 
     def _matrix(self, module: str, n: int, k: int) -> Matrices:
         if f"{module}.pre_quant_scale" in self._shards:
             raise CheckpointError(f"{module} has a pre_quant_scale (AWQ), which is not supported")
         codes = self._shards.read(f"{module}.weight", ("U8",), (n, k // 2))
-        scales = self._shards.read(f"{module}.weight_scale", ("F8_E4M3", "U8"), (n, k // _BLOCK_SIZE))
+        scales = self._shards.read(
+            f"{module}.weight_scale", ("F8_E4M3", "U8"), (n, k // _BLOCK_SIZE)
+        )
         if scales.max() >= _FIRST_BAD_SCALE:
             bad = np.argwhere((scales >= _FIRST_BAD_SCALE) & (scales != _MINUS_ZERO))
             if len(bad):
-                raise CheckpointError(f"{module}.weight_scale is NaN or negative at {bad[0].tolist()}")
+                raise CheckpointError(
+                    f"{module}.weight_scale is NaN or negative at {bad[0].tolist()}"
+                )
         global_scale = self._shards.read_float32(f"{module}.weight_scale_2", ())
         if not np.isfinite(global_scale):
             raise CheckpointError(f"{module}.weight_scale_2 is {global_scale}")

@@ -9,7 +9,9 @@ import numpy as np
 
 def require_type(name: str, value: object, expected: type) -> None:
     if not isinstance(value, expected):
-        raise TypeError(f"{name} must be of type {expected.__name__}, but is {type(value).__name__}")
+        raise TypeError(
+            f"{name} must be of type {expected.__name__}, but is {type(value).__name__}"
+        )
 
 
 def as_int(name: str, value: Any) -> int:

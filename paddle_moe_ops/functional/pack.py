@@ -30,7 +30,9 @@ class PackedWeight:
     @property
     def nbytes(self) -> int:
         """The memory that it takes."""
-        return math.prod(self._units.shape) + sum(4 * math.prod(s.shape) for s in self._global_scales)
+        return math.prod(self._units.shape) + sum(
+            4 * math.prod(s.shape) for s in self._global_scales
+        )
 
     def unpack(self) -> NVFP4Tensor:
         """The same values in the checkpoint layout. Codes under a zero scale come back as zeros."""
@@ -144,7 +146,9 @@ def pack_experts(
     for name, q in {**first, "down": down}.items():
         require_type(name, q, NVFP4Tensor)
         if not q.codes.place._equals(up.codes.place):
-            raise ValueError(f"{name} must be on {up.codes.place} like up, but is on {q.codes.place}")
+            raise ValueError(
+                f"{name} must be on {up.codes.place} like up, but is on {q.codes.place}"
+            )
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, but is {activation!r}")
     if len(up.shape) != 3:

@@ -73,7 +73,9 @@ class NVFP4MoE(PackedLayer[_Weights]):
         if not 0 < as_int("top_k", top_k) <= as_int("num_experts", num_experts):
             raise ValueError(f"top_k must be 1 to num_experts = {num_experts}, but is {top_k}")
         if as_int("num_shared_experts", num_shared_experts) < 0:
-            raise ValueError(f"num_shared_experts must not be negative, but is {num_shared_experts}")
+            raise ValueError(
+                f"num_shared_experts must not be negative, but is {num_shared_experts}"
+            )
         self.precision = precision
         self.config = MoEConfig(
             hidden_size=hidden_size,
@@ -108,7 +110,9 @@ class NVFP4MoE(PackedLayer[_Weights]):
             raise ValueError("tp_group and ep_group must be None: a block runs on one device")
         reader = MoEReader(folder_or_hub_id, layer)
         block = cls(**asdict(reader.config), precision=precision)
-        block._packed = block._assemble(reader.router(), reader.correction_bias(), reader.projection)
+        block._packed = block._assemble(
+            reader.router(), reader.correction_bias(), reader.projection
+        )
         return block
 
     @property
@@ -169,7 +173,9 @@ class NVFP4MoE(PackedLayer[_Weights]):
         return state
 
     def _pack(self, state: State) -> _Weights:
-        return self._assemble(state[_ROUTER], state.get(_BIAS), lambda p: map(state.__getitem__, _keys(p)))
+        return self._assemble(
+            state[_ROUTER], state.get(_BIAS), lambda p: map(state.__getitem__, _keys(p))
+        )
 
     def _unpack(self, weights: _Weights) -> State:
         state = {_ROUTER: weights.router.numpy()}
@@ -183,4 +189,6 @@ class NVFP4MoE(PackedLayer[_Weights]):
 
     def _map(self, weights: _Weights, change: Callable[[Tensor], Tensor]) -> _Weights:
         router, bias, experts = weights
-        return _Weights(change(router), None if bias is None else change(bias), experts._map(change))
+        return _Weights(
+            change(router), None if bias is None else change(bias), experts._map(change)
+        )

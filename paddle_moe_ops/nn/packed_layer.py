@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import paddle
 from numpy.typing import NDArray
+from paddle.base.framework import EagerParamBase
 
 State = dict[str, NDArray[Any]]
 Weights = TypeVar("Weights")
@@ -16,9 +17,9 @@ Weights = TypeVar("Weights")
 class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
     """Keeps its weights out of Paddle's parameters and buffers, which a cast would corrupt.
 
-    A parent layer calls neither `state_dict` nor `set_state_dict` on its children. For both it calls
-    `_state_dict_impl`, and to load it then calls `set_value` on each tensor that it got. So those
-    tensors are host copies whose `set_value` writes through.
+    A parent layer calls neither `state_dict` nor `set_state_dict` on its children. For both it
+    calls `_state_dict_impl`, and to load it then calls `set_value` on each tensor that it got. So
+    those tensors are host copies whose `set_value` writes through.
     """
 
     def __init__(self) -> None:
@@ -73,7 +74,10 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
     ) -> Any:
         destination = OrderedDict() if destination is None else destination
         for name, array in self._state().items():
-            tensor = paddle.to_tensor(array, place=paddle.CPUPlace())
+            host = paddle.to_tensor(array, place=paddle.CPUPlace())
+            # Unlike a plain tensor, a parameter takes attributes in every Paddle.
+            tensor = EagerParamBase(host.shape, host.dtype, trainable=False)
+            host._share_underline_tensor_to(tensor)
             tensor.set_value = partial(self._set_entry, name, array.shape)
             destination[structured_name_prefix + name] = tensor
         return super()._state_dict_impl(

@@ -1,0 +1,57 @@
+"""This project's MoE, called through Paddle. PyTorch only supplies the data and the clock."""
+
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+import torch
+from paddle.device.cuda.graphs import CUDAGraph
+from problem import BF16, DEVICE, FP8, Batch, Shape, Weight
+from timing import time_replays
+
+from paddle_moe_ops import functional as F
+
+# "cudart" is a device plugin that gives Paddle's CPU wheel a place in CUDA memory.
+paddle.set_device("gpu" if paddle.is_compiled_with_cuda() else "cudart")
+
+
+def to_paddle(tensor: torch.Tensor) -> paddle.Tensor:
+    bits = {BF16: torch.uint16, FP8: torch.uint8}.get(tensor.dtype, tensor.dtype)
+    return paddle.to_tensor(tensor.contiguous().view(bits).cpu().numpy())
+
+
+def time_paddle(work: Callable[[], paddle.Tensor]) -> tuple[float, np.ndarray]:
+    """Microseconds, and what the last timed replay computed."""
+    work()
+    paddle.device.synchronize()
+    graph = CUDAGraph()
+    graph.capture_begin()
+    out = work()
+    graph.capture_end()
+    stream = paddle.device.current_stream().stream_base
+    handle = stream.cuda_stream if paddle.is_compiled_with_cuda() else stream.raw_stream
+    with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
+        microseconds = time_replays(graph.replay)
+    result = out.numpy()
+    graph.reset()
+    return microseconds, result
+
+
+class Ours:
+    def __init__(self, shape: Shape, gate_up: Weight, down: Weight) -> None:
+        def rows(weight: Weight, index: slice) -> F.NVFP4Tensor:
+            parts = (weight.codes[:, index], weight.scales[:, index], weight.global_scale)
+            return F.NVFP4Tensor(*map(to_paddle, parts))
+
+        gate, up = slice(shape.intermediate), slice(shape.intermediate, None)
+        self.experts = F.pack_experts(
+            rows(gate_up, gate), rows(gate_up, up), rows(down, slice(None))
+        )
+
+    def compile_jobs(self, tokens: int) -> list[Callable[[], object]]:
+        return []
+
+    def measure(self, batch: Batch) -> tuple[float, torch.Tensor]:
+        x, ids, weights = map(to_paddle, batch)
+        microseconds, out = time_paddle(lambda: F.fused_moe(x, self.experts, ids, weights))
+        return microseconds, torch.from_numpy(out).view(BF16).to(DEVICE)

@@ -1,0 +1,110 @@
+"""The cells of the benchmark: shapes, random weights and routing, and the float32 reference."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DEVICE = "cuda"
+BF16, FP8, I32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
+TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Shape(NamedTuple):
+    experts: int
+    topk: int
+    hidden: int
+    intermediate: int
+
+
+SHAPES = {
+    "qwen3-30b": Shape(128, 8, 2048, 768),
+    "dsv3-tp8": Shape(256, 8, 7168, 256),
+    "dsv3-ep8": Shape(32, 8, 7168, 2048),
+    "ernie-21b": Shape(64, 6, 2560, 1536),
+}
+
+
+def shape_named(name: str) -> Shape:
+    """One of SHAPES, or any other written as E,k,H,I."""
+    return SHAPES.get(name) or Shape(*map(int, name.split(",")))
+
+
+def empty(*size: int, dtype: torch.dtype = BF16) -> Tensor:
+    return torch.empty(size, dtype=dtype, device=DEVICE)
+
+
+@dataclass
+class Weight:
+    """An NVFP4 [experts, n, k] matrix as checkpoints store it."""
+
+    codes: Tensor  # uint8 [experts, n, k / 2], even k in the low nibble
+    scales: Tensor  # E4M3 [experts, n, k / 16]
+    global_scale: Tensor  # float32 [experts]
+
+    @property
+    def size(self) -> tuple[int, int, int]:
+        experts, n, half_k = self.codes.shape
+        return experts, n, 2 * half_k
+
+    def dequantize(self, expert: int) -> Tensor:
+        _, n, k = self.size
+        table = torch.tensor(E2M1 + tuple(-v for v in E2M1), device=DEVICE)
+        packed = self.codes[expert]
+        values = table[torch.stack((packed & 15, packed >> 4), dim=-1).int()].view(n, k // 16, 16)
+        scales = self.scales[expert].float() * self.global_scale[expert]
+        return (values * scales[..., None]).view(n, k)
+
+
+def random_weight(experts: int, n: int, k: int) -> Weight:
+    """With a gain near 1."""
+    codes = torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, device=DEVICE)
+    gain = empty(experts, dtype=torch.float32).uniform_(0.75, 1.25) / (800 * k**0.5)
+    scales = empty(experts, n, k // 16, dtype=torch.float32).uniform_(64, 448)
+    return Weight(codes, scales.to(FP8), gain)
+
+
+def random_layer(shape: Shape) -> tuple[Weight, Weight]:
+    """Gate above up, and down. The same in every process."""
+    torch.manual_seed(0)
+    gate_up = random_weight(shape.experts, 2 * shape.intermediate, shape.hidden)
+    return gate_up, random_weight(shape.experts, shape.hidden, shape.intermediate)
+
+
+class Batch(NamedTuple):
+    x: Tensor  # bf16 [tokens, hidden]
+    ids: Tensor  # int32 [tokens, topk]
+    weights: Tensor  # float32 [tokens, topk]
+
+    def rows(self, index: slice | Tensor) -> "Batch":
+        return Batch(*(tensor[index] for tensor in self))
+
+
+def random_batch(shape: Shape, tokens: int, skew: float = 0.0) -> Batch:
+    """Seeded row by row, so that a smaller batch is a prefix of a larger one.
+
+    An expert's popularity is log-normal with deviation `skew`; 0 routes uniformly.
+    """
+
+    def uniform(seed: int, columns: int) -> Tensor:
+        return torch.rand(tokens, columns, generator=torch.Generator().manual_seed(seed))
+
+    popularity = (
+        skew * torch.randn(shape.experts, generator=torch.Generator().manual_seed(4))
+    ).exp()
+    ids = (uniform(1, shape.experts).log() / popularity).topk(shape.topk, dim=1).indices
+    weights = uniform(2, shape.topk).softmax(dim=1)
+    x = torch.special.ndtri(uniform(3, shape.hidden).to(DEVICE).clamp(1e-6, 1 - 1e-6))
+    return Batch(x.to(BF16), ids.to(DEVICE, I32), weights.to(DEVICE))
+
+
+def reference(batch: Batch, gate_up: Weight, down: Weight) -> Tensor:
+    out = torch.zeros_like(batch.x, dtype=torch.float32)
+    for expert in batch.ids.unique().tolist():
+        rows, slots = (batch.ids == expert).nonzero(as_tuple=True)
+        gate, up = (batch.x[rows].float() @ gate_up.dequantize(expert).T).chunk(2, dim=1)
+        y = (torch.nn.functional.silu(gate) * up) @ down.dequantize(expert).T
+        out[rows] += y * batch.weights[rows, slots, None]
+    return out

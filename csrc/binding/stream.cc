@@ -1,0 +1,27 @@
+// The only file that knows which kind of Paddle wheel it is built for.
+//
+// Tensor::stream() is declared under PADDLE_WITH_CUDA in a GPU wheel, and PADDLE_WITH_CUSTOM_DEVICE
+// in a CPU wheel. Under the first, most of Paddle's other headers want cuBLAS's and cuDNN's too.
+#ifdef MOE_GPU_WHEEL
+#define PADDLE_WITH_CUDA
+#else
+#define PADDLE_WITH_CUSTOM_DEVICE
+#endif
+
+#include "binding/stream.h"
+
+#include "paddle/phi/api/include/tensor.h"
+
+namespace moe::binding {
+
+// "cudart" is a device plugin that gives Paddle's CPU wheel a place in CUDA memory. Other custom
+// devices are other vendors' chips.
+bool is_in_cuda_memory(const paddle::Tensor& t) {
+  return t.is_gpu() || (t.is_custom_device() && t.place().GetDeviceType() == "cudart");
+}
+
+cuda::Stream current_stream(const paddle::Tensor& t) {
+  return {t.stream(), t.place().GetDeviceId()};
+}
+
+}  // namespace moe::binding

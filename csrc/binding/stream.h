@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cuda/api.h"
+
+namespace paddle {
+class Tensor;
+}
+
+namespace moe::binding {
+
+bool is_in_cuda_memory(const paddle::Tensor& tensor);
+
+// Paddle's current stream on the device of a tensor in CUDA memory.
+cuda::Stream current_stream(const paddle::Tensor& tensor);
+
+}  // namespace moe::binding

@@ -1,0 +1,34 @@
+// The CUDA kernels' entry points. Including this needs no CUDA header.
+//
+// Each queues its work on the stream and returns; failures throw std::runtime_error.
+#pragma once
+
+#include <cstddef>
+
+#include "params.h"
+
+namespace moe::cuda {
+
+struct Stream {
+  void* handle;  // a cudaStream_t
+  int device;
+};
+
+MOE_EXPORT void copy(void* to, const void* from, size_t bytes, Stream stream);
+
+MOE_EXPORT size_t global_scale_scratch_bytes(const GlobalScaleParams& p);
+MOE_EXPORT void global_scale(const GlobalScaleParams& p, void* scratch, Stream stream);
+MOE_EXPORT void quantize(const QuantizeParams& p, Stream stream);
+MOE_EXPORT void dequantize(const QuantizeParams& p, Stream stream);
+
+// Waits for the stream, and returns the first invalid scale or kNoScale.
+MOE_EXPORT ScaleId pack(const RepackParams& p, ScaleId* scratch, Stream stream);
+MOE_EXPORT void unpack(const RepackParams& p, Stream stream);
+
+MOE_EXPORT void router_logits(const RouterLogitsParams& p, Stream stream);
+MOE_EXPORT void route(const RouteParams& p, Stream stream);
+
+MOE_EXPORT size_t fused_moe_scratch_bytes(const MoeParams& p);
+MOE_EXPORT void fused_moe(const MoeParams& p, void* scratch, Stream stream);
+
+}  // namespace moe::cuda
