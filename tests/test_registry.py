@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3
 
 
 def static(function, *shape):
-    spec = paddle.static.InputSpec(shape, "float32")
+    spec = paddle.static.InputSpec(list(shape), "float32")
     return paddle.jit.to_static(function, input_spec=[spec], full_graph=True)
 
 
@@ -27,6 +27,9 @@ def test_the_block(cpu):
 
 
 def test_the_quantizer(cpu):
+    def round_trip(x):
+        return F.nvfp4_dequantize(F.nvfp4_quantize(x))
+
     case = np.load(DATA / "quantizer/normal_fp32.npz")
-    round_trip = static(lambda x: F.nvfp4_dequantize(F.nvfp4_quantize(x)), None, case["x"].shape[1])
-    np.testing.assert_array_equal(round_trip(tensor(case["x"])).numpy(), case["dequant"])
+    out = static(round_trip, None, case["x"].shape[1])(tensor(case["x"]))
+    np.testing.assert_array_equal(out.numpy(), case["dequant"])
