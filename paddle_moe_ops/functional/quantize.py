@@ -1,12 +1,13 @@
 """NVFP4 tensors in the layout of checkpoints."""
 
+import numbers
 from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
 from paddle_moe_ops import _native
-from paddle_moe_ops.functional._arguments import as_float, dtype_name, require_type
+from paddle_moe_ops.functional._arguments import dtype_name, require_type
 
 BLOCK_SIZE = 16
 
@@ -43,7 +44,7 @@ class NVFP4Tensor:
                 f"(one for each row), but has {list(global_scale.shape)}"
             )
         if dtype_name(scales.dtype) != "uint8":
-            (scales,) = _native.call("copy", {"scales": scales})
+            scales = _native.call("copy", {"scales": scales})[0]
         self.codes, self.scales, self.global_scale = codes, scales, global_scale
 
     @property
@@ -63,15 +64,21 @@ def nvfp4_quantize(x: Tensor, *, global_scale: Tensor | float | None = None) -> 
         global_scale: a positive number, or a tensor as in `NVFP4Tensor`. By default each matrix
             gets its largest magnitude over 2688, or 1 if it is all zeros.
     """
-    if global_scale is None:
-        (global_scale,) = _native.call("global_scale", {"x": x}, 0.0)
-    elif isinstance(global_scale, (int, float, np.number)):
-        given, float32 = as_float("global_scale", global_scale), np.finfo(np.float32)
-        if not float(float32.smallest_subnormal) <= given <= float(float32.max):
-            raise ValueError(f"global_scale must be positive and finite in float32, but is {given}")
-        (global_scale,) = _native.call("global_scale", {"x": x}, given)
-    codes, scales = _native.call("quantize", {"x": x, "global_scale": global_scale})
-    return NVFP4Tensor(codes, scales, global_scale)
+    scale = global_scale
+    if global_scale is None or isinstance(global_scale, numbers.Real):
+        scale = _native.call("global_scale", {"x": x}, _given_scale(global_scale))[0]
+    codes, scales = _native.call("quantize", {"x": x, "global_scale": scale})
+    return NVFP4Tensor(codes, scales, scale)
+
+
+def _given_scale(value: Any) -> float:
+    """The operator's attribute, in which 0 asks for the default."""
+    if value is None:
+        return 0.0
+    float32 = np.finfo(np.float32)
+    if not float(float32.smallest_subnormal) <= value <= float(float32.max):
+        raise ValueError(f"global_scale must be positive and finite in float32, but is {value}")
+    return float(value)
 
 
 def nvfp4_dequantize(q: NVFP4Tensor, dtype: Any = "float32") -> Tensor:
