@@ -111,6 +111,9 @@ def test_no_such_folder(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "llama"}, "'llama' is not supported"),
+        ({"n_shared_experts": None}, "shared_experts.up_proj.weight, which config.json does not"),
+        ({"n_routed_experts": 8}, "experts.8.up_proj.weight, which config.json does not"),
+        ({"scoring_func": "softmax"}, "scoring_func = 'softmax', but"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob = 'false', which is no valid bool"),
         (

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import asdict
 
 import numpy as np
@@ -88,6 +89,27 @@ def test_a_partial_load_takes_effect_and_a_refused_one_loses_nothing(device):
     assert_close(block(tensor(x, "bfloat16")), 2 * expected, "bfloat16")
 
 
+@pytest.mark.parametrize(
+    ("key", "change", "message"),
+    [
+        ("gate.weight", lambda old: old.astype(np.float64), "must be bfloat16, .* but is float64"),
+        ("gate.e_score_correction_bias", lambda old: old.astype(np.float16), "must be float32"),
+        ("experts.up_proj.weight_scale_2", lambda old: old * np.nan, "must be finite"),
+    ],
+)
+def test_a_bad_state_is_refused(cpu, key, change, message):
+    block, x, expected = load(*BLOCKS[-1])
+    state = {name: value.numpy() for name, value in block.state_dict().items()}
+    with pytest.raises((TypeError, ValueError), match=f"{key} {message}"):
+        block.set_state_dict({**state, key: change(state[key])})
+    assert_close(block(tensor(x)), expected, "float32")
+
+
+def test_a_deep_copy(cpu):
+    block, x, expected = load(*BLOCKS[-1])
+    assert_close(copy.deepcopy(block)(tensor(x)), expected, "float32")
+
+
 def test_moving_and_casting_a_parent(device):
     paddle.set_device("cpu")
     block, x, expected = load(*BLOCKS[-1])
@@ -110,6 +132,7 @@ def test_repr(cpu):
             lambda: NVFP4MoE(24, 16, 4, 2),
             "hidden_size must be a positive multiple of 16, but is 24",
         ),
+        (lambda: NVFP4MoE(32, 16, 4, 1, n_group=3), "n_group must divide the 4 experts"),
         (lambda: NVFP4MoE(32, 16, 4, 5), "top_k must be 1 to num_experts = 4, but is 5"),
         (lambda: NVFP4MoE(32, 16, 4, 2, precision="w8a8"), "precision must be .* 'w8a8'"),
     ],

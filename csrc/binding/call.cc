@@ -3,7 +3,11 @@
 #include <cstring>
 
 #include "binding/stream.h"
+
+#if MOE_PADDLE_MAJOR < 3
+#include "paddle/phi/common/memory_utils.h"
 #include "paddle/phi/core/dense_tensor.h"
+#endif
 
 namespace moe::binding {
 
@@ -54,11 +58,27 @@ DType Call::activation_type(const Tensor& x, const std::string& name) const {
 }
 
 Tensor Call::empty(const Shape& shape, DataType dtype) const {
-  if (count_of(shape) > 0) return paddle::empty(shape, dtype, place_);
-  // Paddle 2.6 refuses an output that has no memory.
-  Tensor tensor = paddle::empty({1}, dtype, place_);
-  static_cast<phi::DenseTensor*>(tensor.impl().get())->Resize(common::make_ddim(shape));
+#if MOE_PADDLE_MAJOR < 3
+  // Paddle 2.6 refuses an output that has no memory, and its empty() draws on the default stream's
+  // pool whichever stream is current: two streams would be handed the same scratch.
+  struct : phi::Allocator {
+    const Call* call;
+    AllocationPtr Allocate(size_t bytes) override {
+      const phi::Stream stream(reinterpret_cast<phi::StreamId>(call->stream_.handle));
+      return call->is_gpu_ ? phi::memory_utils::Alloc(call->place_, bytes, stream)
+                           : phi::memory_utils::Alloc(call->place_, bytes);
+    }
+  } allocator;
+  allocator.call = this;
+  // Paddle must construct the DenseTensor, whose size depends on how Paddle was configured.
+  Tensor tensor = paddle::empty({0}, dtype, place_);
+  auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
+  dense.Resize(common::make_ddim(shape));
+  dense.AllocateFrom(&allocator, dtype, std::max<size_t>(dense.numel() * phi::SizeOf(dtype), 1));
   return tensor;
+#else
+  return paddle::empty(shape, dtype, place_);
+#endif
 }
 
 void* Call::scratch(size_t bytes) {

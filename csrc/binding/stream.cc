@@ -20,8 +20,13 @@ bool is_in_cuda_memory(const paddle::Tensor& t) {
   return t.is_gpu() || (t.is_custom_device() && t.place().GetDeviceType() == "cudart");
 }
 
+#ifdef MOE_WITH_CUDA
 cuda::Stream current_stream(const paddle::Tensor& t) {
-  return {t.stream(), t.place().GetDeviceId()};
+  // However many devices the plugin shows, they are all the first GPU.
+  const int device = t.is_gpu() ? t.place().GetDeviceId() : 0;
+  const cuda::DeviceScope scope(device);  // stream() goes by the current device, not the tensor's
+  return {t.stream(), device};
 }
+#endif
 
 }  // namespace moe::binding

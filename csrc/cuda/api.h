@@ -14,6 +14,18 @@ struct Stream {
   int device;
 };
 
+// Makes a device current while it lives.
+class MOE_EXPORT DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_, previous_;
+};
+
 MOE_EXPORT void copy(void* to, const void* from, size_t bytes, Stream stream);
 
 MOE_EXPORT size_t global_scale_scratch_bytes(const GlobalScaleParams& p);

@@ -35,15 +35,19 @@ void check(cudaError_t error) {
   throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
 }
 
-Launcher::Launcher(Stream stream)
-    : stream_(stream), multiprocessors_(multiprocessors_of_supported(stream.device)) {
-  check(cudaGetDevice(&previous_device_));
-  if (previous_device_ != stream.device) check(cudaSetDevice(stream.device));
+DeviceScope::DeviceScope(int device) : device_(device) {
+  check(cudaGetDevice(&previous_));
+  if (previous_ != device_) check(cudaSetDevice(device_));
 }
 
-Launcher::~Launcher() {
-  if (previous_device_ != stream_.device) cudaSetDevice(previous_device_);
+DeviceScope::~DeviceScope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
 }
+
+Launcher::Launcher(Stream stream)
+    : stream_(stream),
+      multiprocessors_(multiprocessors_of_supported(stream.device)),
+      scope_(stream.device) {}
 
 void copy(void* to, const void* from, size_t bytes, Stream stream) {
   const Launcher on(stream);

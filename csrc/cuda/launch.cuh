@@ -15,9 +15,6 @@ void check(cudaError_t error);
 class Launcher {
  public:
   explicit Launcher(Stream stream);
-  ~Launcher();
-  Launcher(const Launcher&) = delete;
-  Launcher& operator=(const Launcher&) = delete;
 
   cudaStream_t stream() const { return static_cast<cudaStream_t>(stream_.handle); }
   int device() const { return stream_.device; }
@@ -49,7 +46,8 @@ class Launcher {
 
  private:
   Stream stream_;
-  int previous_device_, multiprocessors_;
+  int multiprocessors_;
+  DeviceScope scope_;
 };
 
 template <typename Body>

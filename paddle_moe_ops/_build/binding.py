@@ -35,12 +35,13 @@ def cuda_include_flags(paddle: Path) -> list[str]:
     return [f"-idirafter{path}" for folder in folders for path in (folder, folder / "cccl")]
 
 
-def binding_command(paddle: Path, *, cuda_kernels: bool, gpu_wheel: bool) -> list[str]:
+def binding_command(paddle: Path, *, cuda_kernels: bool, gpu_wheel: bool, major: int) -> list[str]:
     python = Path(sysconfig.get_paths()["include"])
     if not (python / "Python.h").is_file():
         raise compiler.BuildError(f"Python.h is not in {python}: install python3-dev")
     command = [compiler.cxx(), *compiler.CXX_FLAGS, "-O2", "-Wall", "-DPADDLE_WITH_CUSTOM_KERNEL"]
     command += [f"-isystem{p}" for p in (paddle / "include", paddle / "include/third_party", python)]
+    command.append(f"-DMOE_PADDLE_MAJOR={major}")
     if cuda_kernels:
         command.append("-DMOE_WITH_CUDA")
         if gpu_wheel:
@@ -59,7 +60,9 @@ def build_binding(kernels: Path) -> Path:
 
     def make(target: Path) -> None:
         command = binding_command(
-            folder, cuda_kernels=has_cuda(kernels), gpu_wheel=paddle.is_compiled_with_cuda()
+            folder, cuda_kernels=has_cuda(kernels), gpu_wheel=paddle.is_compiled_with_cuda(),
+ major=int(paddle.version.major) or 3,  # development builds say 0
+
         )
         jobs = [(source, command) for source in compiler.sources("binding/*.cc")]
         objects = compiler.compile_all(jobs, target.parent)

@@ -31,6 +31,7 @@ class Family:
     """How a family routes, and names its tensors within a block."""
 
     scoring: str
+    topk_method: str
     defaults: dict[str, Any]  # the config keys that it heeds, as transformers fills them in
     block: str = "model.layers.{}.mlp"
     router: str = "gate.weight"
@@ -39,9 +40,10 @@ class Family:
 
 
 FAMILIES = {
-    "qwen3_moe": Family("softmax", {"norm_topk_prob": False}),
+    "qwen3_moe": Family("softmax", "greedy", {"norm_topk_prob": False}),
     "deepseek_v3": Family(
         "sigmoid",
+        "noaux_tc",
         {
             "norm_topk_prob": True,
             "n_group": 8,
@@ -79,6 +81,11 @@ def family_of(config: dict[str, Any]) -> Family:
 
 def moe_config(config: dict[str, Any], family: Family) -> MoEConfig:
     config = {"hidden_act": "silu", **family.defaults, **config}
+    for key, only in (("scoring_func", family.scoring), ("topk_method", family.topk_method)):
+        if str(config.get(key) or only).lower() != only:
+            raise CheckpointError(
+                f"config.json has {key} = {config[key]!r}, but this model_type has {only!r}"
+            )
 
     def heeded(key: str, otherwise: T) -> T:
         if key not in family.defaults or config[key] is None:

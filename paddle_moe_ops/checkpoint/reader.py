@@ -42,6 +42,13 @@ class MoEReader:
         router = f"{self._block}.{self._family.router}"
         if router not in self._shards:
             raise CheckpointError(f"{folder.name} has no MoE in layer {layer}: {router} is missing")
+        # An expert that the config does not count would be left out without a sign.
+        uncounted = [f"experts.{self.config.num_experts}"]
+        if self.config.num_shared_experts == 0:
+            uncounted.append(self._family.shared_experts)
+        for module in uncounted:
+            if (name := f"{self._block}.{module}.up_proj.weight") in self._shards:
+                raise CheckpointError(f"{folder.name} has {name}, which config.json does not count")
 
     def router(self) -> NDArray[Any]:
         """`[E, H]`, in the dtype that it is stored in."""

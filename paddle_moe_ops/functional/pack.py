@@ -98,6 +98,11 @@ class PackedExperts:
         )
 
 
+def require_activation(activation: str) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, but is {activation!r}")
+
+
 def _copy(tensor: Tensor) -> Tensor:
     return _native.call("copy", {"global_scale": tensor})[0]
 
@@ -149,8 +154,7 @@ def pack_experts(
             raise ValueError(
                 f"{name} must be on {up.codes.place} like up, but is on {q.codes.place}"
             )
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {ACTIVATIONS}, but is {activation!r}")
+    require_activation(activation)
     if len(up.shape) != 3:
         raise ValueError(f"up must have shape [E, I, H], but has {up.shape}")
     experts, intermediate, hidden = up.shape

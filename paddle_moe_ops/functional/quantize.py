@@ -61,8 +61,9 @@ def nvfp4_quantize(x: Tensor, *, global_scale: Tensor | float | None = None) -> 
 
     Args:
         x: bfloat16, float16 or float32 `[..., N, K]`, with K a multiple of 16.
-        global_scale: a positive number, or a tensor as in `NVFP4Tensor`. By default each matrix
-            gets its largest magnitude over 2688, or 1 if it is all zeros.
+        global_scale: a positive number, or a tensor of them as in `NVFP4Tensor`, whose values
+            cannot be checked without a sync. By default each matrix gets its largest
+            magnitude over 2688, or 1 if it is all zeros.
     """
     scale = global_scale
     if global_scale is None or isinstance(global_scale, numbers.Real):

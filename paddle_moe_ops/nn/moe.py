@@ -6,12 +6,14 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
+import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.checkpoint import BFLOAT16_BITS, MoEConfig, MoEReader
 from paddle_moe_ops.functional._arguments import as_int
+from paddle_moe_ops.functional.pack import require_activation
 from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 from paddle_moe_ops.nn.packed_layer import PackedLayer, State
 
@@ -76,6 +78,7 @@ class NVFP4MoE(PackedLayer[_Weights]):
             raise ValueError(
                 f"num_shared_experts must not be negative, but is {num_shared_experts}"
             )
+        require_activation(activation)
         self.precision = precision
         self.config = MoEConfig(
             hidden_size=hidden_size,
@@ -90,6 +93,10 @@ class NVFP4MoE(PackedLayer[_Weights]):
             topk_group=topk_group,
             renormalize=renormalize,
             routed_scaling_factor=routed_scaling_factor,
+        )
+        # The operator knows which routing options go together: ask it now, with no tokens.
+        self._choose(
+            paddle.to_tensor(np.zeros((0, num_experts), np.float32), place=paddle.CPUPlace()), None
         )
 
     @classmethod
@@ -123,8 +130,11 @@ class NVFP4MoE(PackedLayer[_Weights]):
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of each token's routed experts."""
         router, bias, _ = self._weights()
+        return self._choose(F.router_logits(x, router), bias)
+
+    def _choose(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return F.moe_route(
-            F.router_logits(x, router),
+            logits,
             self.config.top_k,
             scoring=self.config.scoring,
             correction_bias=bias,
@@ -173,6 +183,13 @@ class NVFP4MoE(PackedLayer[_Weights]):
         return state
 
     def _pack(self, state: State) -> _Weights:
+        for name, blank in self._blank_state().items():
+            allowed = (blank.dtype, np.float16, np.float32) if name == _ROUTER else (blank.dtype,)
+            if state[name].dtype not in allowed:
+                expected = "bfloat16, float16 or float32" if name == _ROUTER else blank.dtype
+                raise TypeError(f"{name} must be {expected}, but is {state[name].dtype}")
+            if blank.dtype == np.float32 and not np.isfinite(state[name]).all():
+                raise ValueError(f"{name} must be finite")
         return self._assemble(
             state[_ROUTER], state.get(_BIAS), lambda p: map(state.__getitem__, _keys(p))
         )

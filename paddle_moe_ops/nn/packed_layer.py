@@ -24,7 +24,8 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self._place = paddle.framework._current_expected_place()
+        # Marks the device. A Place cannot be copied, and a bare tensor would become a buffer.
+        self._anchor = [paddle.to_tensor([0])]
         self._packed: Weights | None = None
         self._unpacked: State | None = None  # newer than `_packed`
 
@@ -41,7 +42,7 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
         raise NotImplementedError
 
     def _upload(self, array: NDArray[Any]) -> paddle.Tensor:
-        return paddle.to_tensor(array, place=self._place)
+        return paddle.to_tensor(array, place=self._anchor[0].place)
 
     def _weights(self) -> Weights:
         if self._unpacked is not None or self._packed is None:
@@ -56,7 +57,10 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
         return self._blank_state() if self._packed is None else self._unpack(self._packed)
 
     def _set_entry(self, name: str, shape: tuple[int, ...], value: Any) -> None:
-        array = np.array(value.numpy() if isinstance(value, paddle.Tensor) else value)
+        if isinstance(value, paddle.Tensor):
+            is_float8 = "float8_e4m3fn" in str(value.dtype)
+            value = value.numpy().view(np.uint8) if is_float8 else value.numpy()
+        array = np.array(value)
         if array.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, but has {list(array.shape)}")
         self._unpacked = {**self._state(), name: array}
@@ -72,6 +76,8 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        if not paddle.in_dynamic_mode():
+            raise NotImplementedError(f"{type(self).__name__} cannot be saved as a static graph")
         destination = OrderedDict() if destination is None else destination
         for name, array in self._state().items():
             host = paddle.to_tensor(array, place=paddle.CPUPlace())
@@ -89,4 +95,4 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
         if device is not None:
             if self._packed is not None:
                 self._packed = self._map(self._packed, lambda t: t._copy_to(device, True))
-            self._place = device
+            self._anchor = [self._anchor[0]._copy_to(device, True)]
