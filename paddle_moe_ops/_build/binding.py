@@ -40,7 +40,9 @@ def binding_command(paddle: Path, *, cuda_kernels: bool, gpu_wheel: bool, major:
     if not (python / "Python.h").is_file():
         raise compiler.BuildError(f"Python.h is not in {python}: install python3-dev")
     command = [compiler.cxx(), *compiler.CXX_FLAGS, "-O2", "-Wall", "-DPADDLE_WITH_CUSTOM_KERNEL"]
-    command += [f"-isystem{p}" for p in (paddle / "include", paddle / "include/third_party", python)]
+    command += [
+        f"-isystem{p}" for p in (paddle / "include", paddle / "include/third_party", python)
+    ]
     command.append(f"-DMOE_PADDLE_MAJOR={major}")
     if cuda_kernels:
         command.append("-DMOE_WITH_CUDA")
@@ -60,14 +62,17 @@ def build_binding(kernels: Path) -> Path:
 
     def make(target: Path) -> None:
         command = binding_command(
-            folder, cuda_kernels=has_cuda(kernels), gpu_wheel=paddle.is_compiled_with_cuda(),
- major=int(paddle.version.major) or 3,  # development builds say 0
-
+            folder,
+            cuda_kernels=has_cuda(kernels),
+            gpu_wheel=paddle.is_compiled_with_cuda(),
+            major=int(paddle.version.major) or 3,  # development builds say 0
         )
         jobs = [(source, command) for source in compiler.sources("binding/*.cc")]
         objects = compiler.compile_all(jobs, target.parent)
         # No search path is recorded: both libraries are loaded before this one.
         libraries = (kernels, f"-L{folder / 'base'}", "-l:libpaddle.so")
-        compiler.run(command[0], "-shared", *objects, "-Wl,--no-as-needed", *libraries, "-o", target)
+        compiler.run(
+            command[0], "-shared", *objects, "-Wl,--no-as-needed", *libraries, "-o", target
+        )
 
     return compiler.cached(f"paddle_moe_binding-{key}.so", make)
