@@ -26,12 +26,6 @@ def test_the_block(cpu):
         )
 
 
-def test_saving_the_block_is_refused(cpu, tmp_path):
-    block = static(NVFP4MoE.from_pretrained(DATA / "checkpoints/qwen3_moe_modelopt", 0), None, 256)
-    with pytest.raises(NotImplementedError, match="cannot be saved as a static graph"):
-        paddle.jit.save(block, str(tmp_path / "model"))
-
-
 def test_the_quantizer(cpu):
     def round_trip(x):
         return F.nvfp4_dequantize(F.nvfp4_quantize(x))

@@ -1,17 +1,27 @@
 """A layer whose weights are packed in memory, and in the checkpoint layout in its state dict."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
+from paddle import in_dynamic_mode
 from paddle.base.framework import EagerParamBase
 
 State = dict[str, NDArray[Any]]
 Weights = TypeVar("Weights")
+
+_serial_numbers = itertools.count()
+
+
+def _eagerly() -> AbstractContextManager[None]:
+    """Steps out of a trace, so that operators run instead of joining the program."""
+    return nullcontext() if in_dynamic_mode() else paddle.base.dygraph.guard()
 
 
 class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
@@ -20,6 +30,9 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
     A parent layer calls neither `state_dict` nor `set_state_dict` on its children. For both it
     calls `_state_dict_impl`, and to load it then calls `set_value` on each tensor that it got. So
     those tensors are host copies whose `set_value` writes through.
+
+    A traced program holds the packed tensors themselves, and runs none of this code. So from the
+    first trace on they stay the same objects, and each change reaches them at once.
     """
 
     def __init__(self) -> None:
@@ -28,6 +41,7 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
         self._anchor = [paddle.to_tensor([0])]
         self._packed: Weights | None = None
         self._unpacked: State | None = None  # newer than `_packed`
+        self._traced = False
 
     def _blank_state(self) -> State:
         raise NotImplementedError
@@ -44,55 +58,118 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
     def _upload(self, array: NDArray[Any]) -> paddle.Tensor:
         return paddle.to_tensor(array, place=self._anchor[0].place)
 
+    def _tensors(self, weights: Weights) -> list[paddle.Tensor]:
+        found: list[paddle.Tensor] = []
+        self._map(weights, found.append)
+        return found
+
     def _weights(self) -> Weights:
+        if self._unpacked is not None or self._packed is None or not in_dynamic_mode():
+            self._prepare()
+        assert self._packed is not None
+        return self._packed
+
+    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+    def _prepare(self) -> None:
+        """Pack what is pending, and note a trace."""
         if self._unpacked is not None or self._packed is None:
             # If packing refuses the new state, the layer keeps its old one.
             state, self._unpacked = self._unpacked or self._blank_state(), None
-            self._packed = self._pack(state)
-        return self._packed
+            with _eagerly():
+                self._replace(self._pack(state))
+        assert self._packed is not None
+        if not in_dynamic_mode() and not self._traced:
+            self._traced = True
+            for tensor in self._tensors(self._packed):
+                # A program tells its weights apart by name, and `_eagerly` restarts Paddle's count.
+                tensor.name = f"moe_ops_packed_{next(_serial_numbers):06}"
+
+    def _replace(self, weights: Weights) -> None:
+        if self._packed is None or not self._traced:
+            self._packed = weights
+            return
+        held, fresh = self._tensors(self._packed), self._tensors(weights)
+        for old, new in zip(held, fresh, strict=True):
+            new._share_underline_tensor_to(old)
 
     def _state(self) -> State:
         if self._unpacked is not None:
             return self._unpacked
         return self._blank_state() if self._packed is None else self._unpack(self._packed)
 
-    def _set_entry(self, name: str, shape: tuple[int, ...], value: Any) -> None:
+    def _set_entry(
+        self, name: str, shape: tuple[int, ...], before: State | None, value: Any
+    ) -> None:
         if isinstance(value, paddle.Tensor):
             is_float8 = "float8_e4m3fn" in str(value.dtype)
             value = value.numpy().view(np.uint8) if is_float8 else value.numpy()
         array = np.array(value)
         if array.shape != shape:
             raise ValueError(f"{name} must have shape {list(shape)}, but has {list(array.shape)}")
-        self._unpacked = {**self._state(), name: array}
-        # Loading goes in order, so this packs once. After a partial load, the next use does.
-        if name == next(reversed(self._unpacked)):
-            self._weights()
+        self._unpacked = state = {**self._state(), name: array}
+        # Loading goes in order, so this packs once. After a partial load, the next use does. But
+        # a traced program's uses go unseen, and any entry may be the last that is loaded.
+        is_last = name == next(reversed(state))
+        if not (is_last or self._traced):
+            return
+        try:
+            self._prepare()
+        except (TypeError, ValueError):
+            if before is not None:
+                self._replace(self._pack(before))
+            raise
+        if not is_last:
+            # Packing drops the codes under a zero scale, whose new scales may be still to come.
+            self._unpacked = state
 
     def _state_dict_impl(
         self,
         destination: dict[str, paddle.Tensor] | None = None,
         include_sublayers: bool = True,
         structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not paddle.in_dynamic_mode():
-            raise NotImplementedError(f"{type(self).__name__} cannot be saved as a static graph")
         destination = OrderedDict() if destination is None else destination
-        for name, array in self._state().items():
+        # Only `paddle.jit.save` asks for every buffer, and only `set_state_dict` for no hooks.
+        with _eagerly():
+            entries = (
+                self._traced_entries()
+                if include_non_persistable_buffer
+                else self._host_entries(loading=not use_hook)
+            )
+        destination.update({structured_name_prefix + name: t for name, t in entries.items()})
+        return super()._state_dict_impl(
+            destination,
+            include_sublayers,
+            structured_name_prefix,
+            include_non_persistable_buffer,
+            use_hook,
+            *args,
+            **kwargs,
+        )
+
+    def _traced_entries(self) -> dict[str, paddle.Tensor]:
+        tensors = [] if self._packed is None else self._tensors(self._packed)
+        return {f"packed.{index}": tensor for index, tensor in enumerate(tensors)}
+
+    def _host_entries(self, loading: bool) -> dict[str, paddle.Tensor]:
+        state, entries = self._state(), {}
+        # A traced layer takes a load entry by entry, so a refusal must undo the earlier ones.
+        before = state if loading and self._traced else None
+        for name, array in state.items():
             host = paddle.to_tensor(array, place=paddle.CPUPlace())
             # Unlike a plain tensor, a parameter takes attributes in every Paddle.
-            tensor = EagerParamBase(host.shape, host.dtype, trainable=False)
+            entries[name] = tensor = EagerParamBase(host.shape, host.dtype, trainable=False)
             host._share_underline_tensor_to(tensor)
-            tensor.set_value = partial(self._set_entry, name, array.shape)
-            destination[structured_name_prefix + name] = tensor
-        return super()._state_dict_impl(
-            destination, include_sublayers, structured_name_prefix, *args, **kwargs
-        )
+            tensor.set_value = partial(self._set_entry, name, array.shape, before)
+        return entries
 
     def _apply(self, func: Any, device: Any, *args: Any, **kwargs: Any) -> None:
         super()._apply(func, device, *args, **kwargs)
         if device is not None:
             if self._packed is not None:
-                self._packed = self._map(self._packed, lambda t: t._copy_to(device, True))
+                self._replace(self._map(self._packed, lambda t: t._copy_to(device, True)))
             self._anchor = [self._anchor[0]._copy_to(device, True)]
