@@ -1,7 +1,7 @@
 """The MoE block of a transformer layer."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -15,15 +15,14 @@ from paddle_moe_ops.checkpoint import BFLOAT16_BITS, MoEConfig, MoEReader
 from paddle_moe_ops.functional._arguments import as_int
 from paddle_moe_ops.functional.pack import require_activation
 from paddle_moe_ops.functional.quantize import BLOCK_SIZE
+from paddle_moe_ops.nn import stacks
+from paddle_moe_ops.nn.float_block import FloatBlock
+from paddle_moe_ops.nn.float_weights import Stack, Weight
 from paddle_moe_ops.nn.packed_layer import PackedLayer, State
+from paddle_moe_ops.nn.stacks import PROJECTIONS
 
 _ROUTER, _BIAS = "gate.weight", "gate.e_score_correction_bias"
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-
-
-def _keys(projection: str) -> list[str]:
-    """The state dict's names for codes, block scales and global scale: ModelOpt's, stacked."""
-    return [f"experts.{projection}.weight{suffix}" for suffix in ("", "_scale", "_scale_2")]
+_EXPERTS = "experts."
 
 
 class _Weights(NamedTuple):
@@ -35,7 +34,7 @@ class _Weights(NamedTuple):
 class NVFP4MoE(PackedLayer[_Weights]):
     """A router, routed experts and shared experts, for inference. `[..., H]` to `[..., H]`.
 
-    A new layer's weights are zero: use `from_pretrained` or `set_state_dict`.
+    A new layer's weights are zero: use `from_pretrained`, `from_float` or `set_state_dict`.
 
     Args:
         hidden_size: H, a multiple of 16.
@@ -122,6 +121,40 @@ class NVFP4MoE(PackedLayer[_Weights]):
         )
         return block
 
+    @classmethod
+    def from_float(
+        cls,
+        router: Weight,
+        gate_proj: Stack,
+        up_proj: Stack,
+        down_proj: Stack,
+        top_k: int,
+        *,
+        shared_experts: Sequence[Weight] | None = None,
+        correction_bias: Tensor | None = None,
+        **options: Any,
+    ) -> "NVFP4MoE":
+        """Quantize float weights, each matrix with its own global scale, to the current device.
+
+        A matrix is a `paddle.nn.Linear` without a bias, or its weight: `[in, out]`.
+
+        Args:
+            router: `[H, E]`. It is not quantized.
+            gate_proj: a list of E matrices `[H, I]`, or one tensor `[E, H, I]`.
+            up_proj: the same.
+            down_proj: a list of E matrices `[I, H]`, or one tensor `[E, I, H]`.
+            top_k: how many routed experts a token visits.
+            shared_experts: gate, up and down of an MLP whose width is a multiple of I.
+            correction_bias: the router's, `[E]`.
+            options: the constructor's other keywords.
+        """
+        weights = FloatBlock(router, gate_proj, up_proj, down_proj, shared_experts, correction_bias)
+        block = cls(**weights.sizes, top_k=top_k, **options)
+        block._packed = block._assemble(
+            weights.router, weights.bias, lambda name: weights.projection(name, block._upload)
+        )
+        return block
+
     @property
     def experts(self) -> F.PackedExperts:
         """For `fused_moe`, with routing of your own."""
@@ -145,7 +178,8 @@ class NVFP4MoE(PackedLayer[_Weights]):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.fused_moe(x, self.experts, *self.route(x))
+        router, bias, experts = self._weights()
+        return F.fused_moe(x, experts, *self._choose(F.router_logits(x, router), bias))
 
     def extra_repr(self) -> str:
         c = self.config
@@ -162,7 +196,7 @@ class NVFP4MoE(PackedLayer[_Weights]):
         projection: Callable[[str], Iterable[NDArray[Any]]],
     ) -> _Weights:
         # One at a time, so that the host holds a single stack.
-        gate, up, down = (F.NVFP4Tensor(*map(self._upload, projection(p))) for p in _PROJECTIONS)
+        gate, up, down = (F.NVFP4Tensor(*map(self._upload, projection(p))) for p in PROJECTIONS)
         c = self.config
         experts = F.pack_experts(
             gate, up, down, activation=c.activation, num_shared=c.num_shared_experts
@@ -174,35 +208,27 @@ class NVFP4MoE(PackedLayer[_Weights]):
         state: State = {_ROUTER: np.zeros((c.num_experts, c.hidden_size), BFLOAT16_BITS)}
         if c.correction_bias:
             state[_BIAS] = np.zeros(c.num_experts, np.float32)
-        stack, wide = c.num_experts + c.num_shared_experts, (c.intermediate_size, c.hidden_size)
-        for projection, (n, k) in zip(_PROJECTIONS, (wide, wide, wide[::-1]), strict=True):
-            codes, scales, global_scale = _keys(projection)
-            state[codes] = np.zeros((stack, n, k // 2), np.uint8)
-            state[scales] = np.zeros((stack, n, k // BLOCK_SIZE), np.uint8)
-            state[global_scale] = np.ones(stack, np.float32)
-        return state
+        count = c.num_experts + c.num_shared_experts
+        blank = stacks.blank(count, c.hidden_size, c.intermediate_size)
+        return state | stacks.named(_EXPERTS, blank)
 
     def _pack(self, state: State) -> _Weights:
+        if (dtype := state[_ROUTER].dtype) not in (BFLOAT16_BITS, np.float16, np.float32):
+            raise TypeError(f"{_ROUTER} must be bfloat16, float16 or float32, but is {dtype}")
         for name, blank in self._blank_state().items():
-            allowed = (blank.dtype, np.float16, np.float32) if name == _ROUTER else (blank.dtype,)
-            if state[name].dtype not in allowed:
-                expected = "bfloat16, float16 or float32" if name == _ROUTER else blank.dtype
-                raise TypeError(f"{name} must be {expected}, but is {state[name].dtype}")
-            if blank.dtype == np.float32 and not np.isfinite(state[name]).all():
-                raise ValueError(f"{name} must be finite")
+            if name != _ROUTER:
+                stacks.require_like(name, state[name], blank)
         return self._assemble(
-            state[_ROUTER], state.get(_BIAS), lambda p: map(state.__getitem__, _keys(p))
+            state[_ROUTER],
+            state.get(_BIAS),
+            lambda projection: [state[key] for key in stacks.keys(_EXPERTS + projection)],
         )
 
     def _unpack(self, weights: _Weights) -> State:
         state = {_ROUTER: weights.router.numpy()}
         if weights.bias is not None:
             state[_BIAS] = weights.bias.numpy()
-        for projection, q in zip(_PROJECTIONS, weights.experts.unpack(), strict=True):
-            assert q is not None
-            arrays = (q.codes.numpy(), q.scales.numpy(), q.global_scale.numpy())
-            state.update(zip(_keys(projection), arrays, strict=True))
-        return state
+        return state | stacks.named(_EXPERTS, stacks.unpacked(weights.experts))
 
     def _map(self, weights: _Weights, change: Callable[[Tensor], Tensor]) -> _Weights:
         router, bias, experts = weights
