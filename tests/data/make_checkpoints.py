@@ -7,6 +7,7 @@ Nothing here may import paddle_moe_ops: these files are what it is compared with
 
 import argparse
 import copy
+import json
 import re
 import shutil
 import tempfile
@@ -25,6 +26,7 @@ from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 HIDDEN, WIDTH, TOKENS, VOCABULARY, BLOCK = 96, 32, 16, 64, 16
@@ -53,6 +55,8 @@ LATENT_ATTENTION = {
     "qk_nope_head_dim": 16,
     "v_head_dim": 16,
 }
+SPARSE_ATTENTION = {"index_n_heads": 2, "index_head_dim": 32, "index_topk": 8}
+TWO_OF_FOUR_GROUPS = {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
 DEEPSEEK = {
     **SPLIT_WIDTHS,
     "n_routed_experts": 8,
@@ -81,12 +85,12 @@ FAMILIES = {
     "deepseek_v3": {
         **DEEPSEEK,
         **LATENT_ATTENTION,
-        "num_experts_per_tok": 3,
-        "n_group": 4,
-        "topk_group": 2,
+        **TWO_OF_FOUR_GROUPS,
         "norm_topk_prob": False,
         "routed_scaling_factor": 1.5,
     },
+    "deepseek_v32": {**DEEPSEEK, **LATENT_ATTENTION, **SPARSE_ATTENTION, **TWO_OF_FOUR_GROUPS},
+    "glm_moe_dsa": {**DEEPSEEK, **LATENT_ATTENTION, **SPARSE_ATTENTION, "num_experts_per_tok": 3},
     "kimi_k25": {
         **DEEPSEEK,
         **LATENT_ATTENTION,
@@ -97,9 +101,7 @@ FAMILIES = {
     },
     "glm4_moe": {
         **DEEPSEEK,
-        "num_experts_per_tok": 3,
-        "n_group": 4,
-        "topk_group": 2,
+        **TWO_OF_FOUR_GROUPS,
         "n_shared_experts": 2,
         "routed_scaling_factor": 1.8,
     },
@@ -185,6 +187,8 @@ CASES = [
     Case("qwen3_5_moe", "modelopt", exclude=("*shared_expert*",)),
     Case("kimi_k25", "modelopt", rename=("model.language_model.", "language_model.model.")),
     Case("glm4_moe", "modelopt"),
+    Case("glm_moe_dsa", "modelopt"),
+    Case("deepseek_v32", "modelopt"),
     Case("ernie4_5_moe", "modelopt", bias_limit=0.06),
     Case("mixtral", "modelopt"),
     Case("minimax_m2", "modelopt"),
@@ -196,6 +200,8 @@ CASES = [
     Case("gpt_oss", "bf16", {"num_local_experts": 5}, x_std=4.0, bias_limit=0.7),
     Case("llama4", "bf16", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     Case("qwen3_5_moe", "bf16", {"num_experts": 4, "num_experts_per_tok": 2}, fused=True),
+    Case("ernie4_5_moe", "bf16", {"moe_num_experts": 4, "moe_k": 2}, bias_limit=0.06),
+    Case("mixtral", "bf16", {"num_local_experts": 4}),
     Case("deepseek_v3", "ct"),
 ]
 
@@ -246,9 +252,9 @@ def random_like(case, name, tensor):
     return 0.1 * noise
 
 
-def export_modelopt(case, source, target):
+def export_modelopt(case, source, target, recipe=mtq.NVFP4_DEFAULT_CFG):
     model = load(case, source, torch.bfloat16)
-    recipe = copy.deepcopy(mtq.NVFP4_DEFAULT_CFG)
+    recipe = copy.deepcopy(recipe)
     for pattern in ("*self_attn*", "*mixer.[qkvo]_proj*", *case.exclude):
         recipe["quant_cfg"].append({"quantizer_name": pattern, "enable": False})
     tokens = torch.randint(3, VOCABULARY, (8, 32))
@@ -415,7 +421,7 @@ def expert_matrices(model_type, block):
         gate, up = gate_up[:, 0::2], gate_up[:, 1::2]
     else:
         gate, up = gate_up.chunk(2, dim=1)
-    shared = block.shared_expert.parameters() if hasattr(block, "shared_expert") else ()
+    shared = [p for name, p in block.named_parameters() if re.match(r"shared_experts?\.", name)]
     return [*gate, *up, *down, *shared]
 
 
@@ -439,6 +445,22 @@ def expected_values(case, model):
     return values
 
 
+def weight_only_digests(case, source, target):
+    """The dtype, shape and checksum of each tensor in ModelOpt's W4A16 export of an MoE block."""
+    export_modelopt(case, source, target, mtq.W4A16_NVFP4_CFG)
+    with safe_open(target / WEIGHTS, "pt") as file:
+        names = list(filter(FEED_FORWARD.match, file.keys()))
+        return {
+            name: [
+                file.get_slice(name).get_dtype(),
+                file.get_slice(name).get_shape(),
+                zlib.crc32(file.get_tensor(name).flatten().view(torch.uint8).numpy()),
+            ]
+            for name in names
+            if re.search(r"\.(experts|shared_experts?)\.", name)
+        }
+
+
 def make(case, folder, scratch):
     torch.manual_seed(zlib.crc32(case.name.encode()))
     producer = PRODUCERS[case.producer]
@@ -460,6 +482,10 @@ def make(case, folder, scratch):
         if (exported / name).exists():
             shutil.copyfile(exported / name, folder / name)
     np.savez(folder / "expected.npz", **expected)
+    if case.producer == "bf16":
+        digests = weight_only_digests(case, exported, scratch / "weight_only")
+        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(d)}" for name, d in digests.items())
+        (folder / "expected_w4a16.json").write_text(f"{{\n{lines}\n}}\n")
 
 
 def main():
