@@ -1,46 +1,47 @@
 """Checkpoints that are damaged, of another kind, or saved differently."""
 
 import json
-import shutil
+import re
+from contextlib import suppress
 
 import huggingface_hub
+import ml_dtypes
 import numpy as np
 import pytest
-from tensors import DATA, assert_close, tensor
+import reference
+from files import (
+    CHECKPOINTS,
+    INDEX,
+    WEIGHTS,
+    altered,
+    copy_of,
+    edit,
+    expected_of,
+    read_tensors,
+    reshard,
+)
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from tensors import assert_close, tensor
 
-from paddle_moe_ops.checkpoint import CheckpointError, MoEReader
+from paddle_moe_ops.checkpoint import CheckpointError
 from paddle_moe_ops.nn import NVFP4MoE
 
 pytestmark = pytest.mark.usefixtures("cpu")
-DEEPSEEK = DATA / "checkpoints/deepseek_v3_modelopt"
-SHARDED = DATA / "checkpoints/qwen3_moe_modelopt"
-EXPERT = "model.layers.1.mlp.experts.3.up_proj"
+DEEPSEEK, SHARDED = CHECKPOINTS / "deepseek_v3_modelopt", CHECKPOINTS / "qwen3_moe_modelopt"
+BLOCK = "model.layers.1.mlp"
+EXPERT = f"{BLOCK}.experts.3.up_proj"
 
 
 @pytest.fixture
 def folder(tmp_path):
-    return shutil.copytree(DEEPSEEK, tmp_path / "copy")
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
-
-
-def split_header(path):
-    data = path.read_bytes()
-    end = 8 + int.from_bytes(data[:8], "little")
-    return json.loads(data[8:end]), bytearray(data[end:])
-
-
-def rewrite(path, header, data):
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return copy_of(DEEPSEEK.name, tmp_path)
 
 
 def assert_loads(folder, source=DEEPSEEK):
-    expected = np.load(source / "expected.npz")
-    out = NVFP4MoE.from_pretrained(folder, 1)(tensor(expected["x"]))
-    assert_close(out, expected["layer1.out"], "float32")
+    layer, expected = expected_of(source.name)
+    out = NVFP4MoE.from_pretrained(folder, layer)(tensor(expected["x"]))
+    assert_close(out, expected["out"], "float32")
 
 
 def assert_refused(folder, message, layer=1):
@@ -56,9 +57,56 @@ def test_configs_saved_on_windows(folder, encoding):
     assert_loads(folder)
 
 
-def test_settings_in_config_json_alone(folder):
+@pytest.mark.parametrize("name", ["deepseek_v3_ct", "qwen3_moe_modelopt_mixed_w4a16"])
+def test_configs_in_capitals(tmp_path, name):
+    folder = copy_of(name, tmp_path)
+    for path in folder.glob("*.json"):
+        path.write_text(re.sub(r'"[^"]*"', lambda text: text[0].upper(), path.read_text()))
+    assert_loads(folder, CHECKPOINTS / name)
+
+
+@pytest.mark.parametrize(
+    ("own_file", "in_config"),
+    [
+        (None, {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}),
+        (None, {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}),
+        ({"quant_algo": "W4A16_NVFP4"}, None),
+        ({"quantization": {"quant_algo": "NVFP4"}}, {"quant_method": "fp8"}),
+        (None, None),
+    ],
+)
+def test_spellings_of_the_format(folder, own_file, in_config):
     (folder / "hf_quant_config.json").unlink()
+    if own_file:
+        (folder / "hf_quant_config.json").write_text(json.dumps(own_file))
+    edit(folder / "config.json", quantization_config=in_config)
     assert_loads(folder)
+
+
+def test_scattered_shards_behind_links(folder, tmp_path):
+    reshard(folder, 5)
+    (links := tmp_path / "snapshot").mkdir()
+    for path in folder.iterdir():
+        (links / path.name).symlink_to(path)
+    assert_loads(links)
+
+
+def test_activation_scales_do_not_matter(folder):
+    with altered(folder) as tensors:
+        names = [name for name in tensors if name.endswith("input_scale")]
+        for name, value in zip(names, [0, 1e-42, np.inf, np.nan], strict=False):
+            tensors[name] = np.float32(value)
+        del tensors[names[-1]]
+    assert_loads(folder)
+
+
+def test_a_quantized_router(folder):
+    weight = reference.random_weight(np.random.default_rng(0), 16, 256)
+    with altered(folder) as tensors:
+        for suffix, array in zip(("", "_scale", "_scale_2"), weight, strict=True):
+            tensors[f"{BLOCK}.gate.weight{suffix}"] = array
+    router = NVFP4MoE.from_pretrained(folder, 1).state_dict()["gate.weight"]
+    np.testing.assert_array_equal(router.numpy(), weight.decode())
 
 
 def test_a_hub_id_fetches_only_the_shards_of_its_layer(monkeypatch):
@@ -79,16 +127,10 @@ def test_a_hub_id_fetches_only_the_shards_of_its_layer(monkeypatch):
 
 def test_a_wide_shared_expert_becomes_several(folder):
     """Two copies of the shared expert, side by side, must come back as that expert twice."""
-    header, data = split_header(folder / "model.safetensors")
-    for name, entry in header.items():
-        if "shared_experts" in name and len(entry["shape"]) == 2:
-            one = np.frombuffer(bytes(data[slice(*entry["data_offsets"])]), "B").reshape(
-                entry["shape"]
-            )
-            two = np.concatenate([one, one], axis=int("down_proj" in name))
-            entry.update(shape=two.shape, data_offsets=[len(data), len(data) + two.size])
-            data += two.tobytes()
-    rewrite(folder / "model.safetensors", header, data)
+    with altered(folder) as tensors:
+        for name, one in tensors.items():
+            if "shared_experts" in name and one.ndim == 2:
+                tensors[name] = np.concatenate([one, one], axis=int("down_proj" in name))
     edit(folder / "config.json", n_shared_experts=2)
     expected = np.load(DEEPSEEK / "expected.npz")
     out = NVFP4MoE.from_pretrained(folder, 1)(tensor(expected["x"]))
@@ -96,10 +138,10 @@ def test_a_wide_shared_expert_becomes_several(folder):
 
 
 def test_layers_that_are_no_moe():
-    assert_refused(DEEPSEEK, "layer 0 .* is a dense MLP", layer=0)
+    assert_refused(DEEPSEEK, "layer 0 .* is a dense MLP; the MoE layers are 1", layer=0)
     assert_refused(DEEPSEEK, "no MoE in layer 2", layer=2)
     with pytest.raises(TypeError, match="layer must be a layer's number"):
-        MoEReader(DEEPSEEK, "1")
+        NVFP4MoE.from_pretrained(DEEPSEEK, "1")
 
 
 def test_no_such_folder(tmp_path):
@@ -107,12 +149,17 @@ def test_no_such_folder(tmp_path):
     assert_refused(tmp_path, "config.json is missing")
 
 
+def test_pickled_weights_are_not_opened(folder):
+    (folder / WEIGHTS).rename(folder / "pytorch_model.bin")
+    assert_refused(folder, "pickled weights are not read")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "llama"}, "'llama' is not supported"),
-        ({"n_shared_experts": None}, "shared_experts.up_proj.weight, which config.json does not"),
-        ({"n_routed_experts": 8}, "experts.8.up_proj.weight, which config.json does not"),
+        ({"n_shared_experts": None}, "shared_experts.*, which config.json does not account for"),
+        ({"n_routed_experts": 8}, r"experts\.(8|9|1\d)\..*, which config.json does not account"),
         ({"scoring_func": "softmax"}, "scoring_func = 'softmax', but"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob = 'false', which is no valid bool"),
@@ -120,8 +167,19 @@ def test_no_such_folder(tmp_path):
             {"moe_intermediate_size": 64},
             r"has shape \[128, 128\], but config.json implies \[64, 128",
         ),
-        ({"quantization_config": None}, "is not quantized"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "by compressed-tensors"),
+        ({"n_routed_experts": 2**30}, "experts.16.gate_proj.weight is missing"),
+        ({"hidden_size": 250}, "hidden_size = 250, but NVFP4 needs a positive multiple of 16"),
+        ({"n_group": 3}, "2 of 3 groups .* does not fit 16 experts"),
+        ({"num_experts_per_tok": 9}, "sends a token to 9 of 8 experts"),
+        ({"hidden_act": "gelu"}, "needs the activation gelu"),
+        ({"text_config": 3}, "text_config of config.json must be a JSON object"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "is quantized by mxfp4"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "is quantized by fp8"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "dense"}},
+            "is compressed-tensors' dense",
+        ),
+        ({"quantization_config": {"quant_algo": "W4A8_NVFP4_FP8"}}, "as W4A8_NVFP4_FP8"),
         ({"quantization_config": {"quant_algo": "NVFP4_AWQ"}}, "quantized as NVFP4_AWQ"),
         ({"quantization_config": {"quant_algo": "NVFP4", "group_size": 32}}, "group_size 32"),
         (
@@ -148,23 +206,54 @@ def test_a_truncated_file(folder, size):
     assert_refused(folder, "model.safetensors is truncated")
 
 
+def one_nan(old):
+    old[-1, 2] = np.nan
+    return old
+
+
 @pytest.mark.parametrize(
-    ("suffix", "content", "message"),
+    ("name", "change", "message"),
     [
-        ("weight_scale", b"\x7f", r"weight_scale is NaN or negative at \[0, 0\]"),
-        ("weight_scale_2", np.float32("inf").tobytes(), "weight_scale_2 is inf"),
-        ("weight_scale_2", None, "weight_scale_2 is missing"),
+        (f"{EXPERT}.weight_scale", one_nan, r" is NaN or negative at \[127, 2\]"),
+        (f"{EXPERT}.weight_scale_2", lambda old: old * np.inf, " is inf"),
+        (f"{EXPERT}.weight_scale_2", None, " is missing"),
+        (f"{EXPERT}.weight", None, " is missing"),
+        (f"{EXPERT}.weight", lambda old: old.view(ml_dtypes.float8_e4m3fn), " is FP8"),
+        (f"{EXPERT}.weight", lambda old: old.astype("e"), " is F16, yet has scales"),
+        (f"{EXPERT}.pre_quant_scale", lambda _: np.ones(256, "f"), ": it is AWQ"),
+        (f"{EXPERT}.bias", lambda _: np.ones(128, "f"), ", which config.json does not account"),
+        (f"{BLOCK}.gate.weight", one_nan, " holds nan"),
+        (f"{BLOCK}.gate.weight", None, " is missing"),
+        (f"{BLOCK}.gate.e_score_correction_bias", lambda old: old - np.inf, " holds inf"),
     ],
 )
-def test_a_bad_tensor_is_named(folder, suffix, content, message):
-    header, data = split_header(folder / "model.safetensors")
-    if content is None:
-        del header[f"{EXPERT}.{suffix}"]
-    else:
-        begin = header[f"{EXPERT}.{suffix}"]["data_offsets"][0]
-        data[begin : begin + len(content)] = content
-    rewrite(folder / "model.safetensors", header, data)
-    assert_refused(folder, f"{EXPERT}.{message}")
+def test_a_bad_tensor_is_named(folder, name, change, message):
+    with altered(folder) as tensors:
+        old = tensors.pop(name, None)
+        if change:
+            tensors[name] = change(old)
+    assert_refused(folder, name + message)
+
+
+@pytest.mark.parametrize("value", [0, -1, np.inf])
+def test_a_bad_divisor_is_named(tmp_path, value):
+    with altered(folder := copy_of("deepseek_v3_ct", tmp_path)) as tensors:
+        tensors[f"{EXPERT}.weight_global_scale"][:] = value
+    assert_refused(folder, f"{EXPERT}.weight_global_scale is {value}")
+
+
+def test_a_nan_in_floats_is_named(tmp_path):
+    with altered(folder := copy_of("ernie4_5_moe_bf16", tmp_path)) as tensors:
+        one_nan(tensors[f"{EXPERT}.weight"])
+    assert_refused(folder, f"{EXPERT}.weight holds nan")
+
+
+def test_what_was_left_in_floats_is_not_quantized(folder):
+    module = f"{BLOCK}.shared_experts.down_proj"
+    with altered(folder) as tensors:
+        del tensors[f"{module}.weight_scale"], tensors[f"{module}.weight_scale_2"]
+        tensors[f"{module}.weight"] = np.ones((256, 128), ml_dtypes.bfloat16)
+    assert_refused(folder, f"{module}.weight was left unquantized on purpose")
 
 
 @pytest.mark.parametrize(
@@ -177,7 +266,18 @@ def test_a_bad_tensor_is_named(folder, suffix, content, message):
     ids=["absent", "parent", "absolute"],
 )
 def test_an_index_that_names_a_wrong_shard(folder, file, message):
-    header, _ = split_header(folder / "model.safetensors")
-    index = {"weight_map": dict.fromkeys(header, file)}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    index = {"weight_map": dict.fromkeys(read_tensors(folder / WEIGHTS), file)}
+    (folder / INDEX).write_text(json.dumps(index))
     assert_refused(folder, message)
+
+
+@settings(suppress_health_check=list(HealthCheck), max_examples=150)
+@given(st.sampled_from([WEIGHTS, "config.json", "hf_quant_config.json"]), st.data())
+def test_a_changed_byte_of_text_never_gives_another_exception(tmp_path_factory, file, data):
+    folder = copy_of("glm4_moe_modelopt", tmp_path_factory.mktemp("damaged"))
+    content = bytearray((folder / file).read_bytes())
+    text = 8 + int.from_bytes(content[:8], "little") if file == WEIGHTS else len(content)
+    content[data.draw(st.integers(0, text - 1))] = data.draw(st.sampled_from(b'019-."e[ \0\xff'))
+    (folder / file).write_bytes(content)
+    with suppress(CheckpointError):
+        assert NVFP4MoE.from_pretrained(folder, 1)(tensor(np.ones((1, 96), "f"))).shape == [1, 96]

@@ -1,8 +1,19 @@
-"""Reading Hugging Face folders. NumPy only: nothing here imports Paddle or unpickles a file."""
+"""Reading and writing Hugging Face folders.
 
+Nothing here unpickles a file, and only quantizing and decoding import Paddle.
+"""
+
+from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
+from paddle_moe_ops.checkpoint.config import MoEConfig
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.families import MoEConfig
-from paddle_moe_ops.checkpoint.reader import Matrices, MoEReader
+from paddle_moe_ops.checkpoint.quantize import LayerReport, quantize_checkpoint
 from paddle_moe_ops.checkpoint.shards import BFLOAT16_BITS
 
-__all__ = ["BFLOAT16_BITS", "CheckpointError", "Matrices", "MoEConfig", "MoEReader"]
+__all__ = [
+    "BFLOAT16_BITS",
+    "Checkpoint",
+    "CheckpointError",
+    "LayerReport",
+    "MoEConfig",
+    "quantize_checkpoint",
+]

@@ -1,108 +1,138 @@
-"""The model families, and what config.json says of their MoE blocks."""
+"""The model families: how each routes, and names the tensors of an MoE block."""
 
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
-from paddle_moe_ops.checkpoint.errors import CheckpointError
+Role = Literal["gate", "up", "down"]
 
-T = TypeVar("T", int, float, bool, str)
+# What stands before a layer's number, alone or inside a multimodal model.
+LAYER_PREFIXES = (
+    "model.layers",
+    "model.language_model.layers",
+    "language_model.model.layers",
+    "backbone.layers",
+)
 
 
-@dataclass(frozen=True)
-class MoEConfig:
-    """The arguments of `NVFP4MoE`."""
+class Stacks(NamedTuple):
+    """The two tensors of a file that stores all the experts together.
 
-    hidden_size: int
-    intermediate_size: int
-    num_experts: int
-    top_k: int
-    num_shared_experts: int
-    activation: str
-    scoring: str
-    correction_bias: bool
-    n_group: int
-    topk_group: int
-    renormalize: bool
-    routed_scaling_factor: float
+    Their shapes cannot tell the layout: gpt-oss has H = I.
+    """
+
+    gate_up: str = "experts.gate_up_proj"
+    down: str = "experts.down_proj"
+    transposed: bool = False  # [E, K, N]. ModelOpt leaves these stacked, and splits the others
+    interleaved: bool = False  # gate and up alternate; otherwise gate is the first half
+
+
+class Shared(NamedTuple):
+    """The MLP that every token visits."""
+
+    module: str
+    size_key: str  # of config.json: a width if it ends in "size", else a number of experts
+    gate: str | None = None  # [1, H]: the MLP's output is multiplied by sigmoid(x . gate)
 
 
 @dataclass(frozen=True)
 class Family:
-    """How a family routes, and names its tensors within a block."""
-
     scoring: str
-    topk_method: str
-    defaults: dict[str, Any]  # the config keys that it heeds, as transformers fills them in
-    block: str = "model.layers.{}.mlp"
+    defaults: dict[str, Any] = field(default_factory=dict)  # the optional keys that it heeds
+    assumed: dict[str, Any] = field(default_factory=dict)  # keys that may have no other value
+    block: str = "mlp"
     router: str = "gate.weight"
-    correction_bias: str | None = None
-    shared_experts: str = "shared_experts"
+    router_bias: str | None = None  # added to the logits
+    correction_bias: str | None = None  # added to the scores, for the choice alone
+    renormalize: bool = True  # unless it heeds norm_topk_prob
+    weighs_input: bool = False  # the routing weight multiplies an expert's input, not its output
+    projections: dict[Role, str] = field(
+        default_factory=lambda: {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+    )
+    stacks: Stacks = field(default_factory=Stacks)
+    expert_biases: bool = False
+    activation: str | None = None  # whatever config.json says
+    shared: Shared | None = None
 
 
-FAMILIES = {
-    "qwen3_moe": Family("softmax", "greedy", {"norm_topk_prob": False}),
-    "deepseek_v3": Family(
+def _grouped(n_group: int, topk_group: int, routed_scaling_factor: float) -> Family:
+    """DeepSeek-V3's block, which other families took with other defaults."""
+    return Family(
         "sigmoid",
-        "noaux_tc",
         {
             "norm_topk_prob": True,
-            "n_group": 8,
-            "topk_group": 4,
-            "routed_scaling_factor": 2.5,
+            "n_group": n_group,
+            "topk_group": topk_group,
+            "routed_scaling_factor": routed_scaling_factor,
             "n_shared_experts": 1,
         },
+        {"topk_method": "noaux_tc"},
         correction_bias="gate.e_score_correction_bias",
+        shared=Shared("shared_experts", "n_shared_experts"),
+    )
+
+
+_QWEN_SHARED = Shared(
+    "shared_expert", "shared_expert_intermediate_size", gate="shared_expert_gate.weight"
+)
+_MIXTRAL = Family(
+    "softmax", block="block_sparse_moe", projections={"gate": "w1", "up": "w3", "down": "w2"}
+)
+
+# By the model_type of the language model.
+FAMILIES = {
+    "qwen2_moe": Family("softmax", {"norm_topk_prob": False}, shared=_QWEN_SHARED),
+    "qwen3_moe": Family("softmax", {"norm_topk_prob": False}),
+    "qwen3_5_moe": Family("softmax", shared=_QWEN_SHARED),
+    "deepseek_v3": _grouped(8, 4, 2.5),
+    "deepseek_v32": _grouped(8, 4, 2.5),
+    "kimi_k2": _grouped(8, 4, 2.5),
+    "glm4_moe": _grouped(1, 1, 1.0),
+    "glm_moe_dsa": _grouped(1, 1, 2.5),
+    "ernie4_5_moe": Family(
+        "softmax",
+        {"moe_num_shared_experts": 2},
+        {"moe_norm_min": 1e-12},
+        correction_bias="moe_statics.e_score_correction_bias",
+        shared=Shared("shared_experts", "moe_num_shared_experts"),
+    ),
+    "mixtral": _MIXTRAL,
+    "minimax_m2": replace(
+        _MIXTRAL,
+        scoring="sigmoid",
+        assumed={"use_routing_bias": True},
+        correction_bias="e_score_correction_bias",
+    ),
+    "granitemoe": Family(
+        "softmax",
+        block="block_sparse_moe",
+        router="router.layer.weight",
+        stacks=Stacks("input_linear.weight", "output_linear.weight"),
+    ),
+    "nemotron_h": replace(
+        _grouped(1, 1, 1.0),
+        assumed={"moe_latent_size": None, "mlp_hidden_act": "relu2"},
+        block="mixer",
+        projections={"up": "up_proj", "down": "down_proj"},
+        stacks=Stacks("experts.up_proj"),
+        activation="relu2",
+        shared=Shared("shared_experts", "moe_shared_expert_intermediate_size"),
+    ),
+    "gpt_oss": Family(
+        "softmax",
+        assumed={"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
+        router="router.weight",
+        router_bias="router.bias",
+        stacks=Stacks(transposed=True, interleaved=True),
+        expert_biases=True,
+        activation="swigluoai",
+    ),
+    "llama4": Family(
+        "sigmoid",
+        block="feed_forward",
+        router="router.weight",
+        renormalize=False,
+        weighs_input=True,
+        stacks=Stacks(transposed=True),
+        shared=Shared("shared_expert", "intermediate_size"),
     ),
 }
-
-
-def _required(config: dict[str, Any], kind: type[T], *spellings: str) -> T:
-    key = next((key for key in spellings if config.get(key) is not None), None)
-    if key is None:
-        raise CheckpointError(f"config.json has no {' or '.join(spellings)}")
-    value = config[key]
-    # JSON has one kind of number, so 2 and 2.0 are alike. True is not 1.
-    is_number = type(value) in (int, float) and 0 <= value < 2**31
-    if not (type(value) is kind if kind in (bool, str) else is_number and kind(value) == value):
-        raise CheckpointError(
-            f"config.json has {key} = {value!r}, which is no valid {kind.__name__}"
-        )
-    return kind(value)
-
-
-def family_of(config: dict[str, Any]) -> Family:
-    model_type = _required(config, str, "model_type")
-    if family := FAMILIES.get(model_type.lower()):
-        return family
-    raise CheckpointError(
-        f"model_type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}"
-    )
-
-
-def moe_config(config: dict[str, Any], family: Family) -> MoEConfig:
-    config = {"hidden_act": "silu", **family.defaults, **config}
-    for key, only in (("scoring_func", family.scoring), ("topk_method", family.topk_method)):
-        if str(config.get(key) or only).lower() != only:
-            raise CheckpointError(
-                f"config.json has {key} = {config[key]!r}, but this model_type has {only!r}"
-            )
-
-    def heeded(key: str, otherwise: T) -> T:
-        if key not in family.defaults or config[key] is None:
-            return otherwise
-        return _required(config, type(otherwise), key)
-
-    return MoEConfig(
-        hidden_size=_required(config, int, "hidden_size"),
-        intermediate_size=_required(config, int, "moe_intermediate_size"),
-        num_experts=_required(config, int, "num_experts", "n_routed_experts", "num_local_experts"),
-        top_k=_required(config, int, "num_experts_per_tok"),
-        num_shared_experts=heeded("n_shared_experts", 0),
-        activation=_required(config, str, "hidden_act").lower(),
-        scoring=family.scoring,
-        correction_bias=family.correction_bias is not None,
-        n_group=heeded("n_group", 1),
-        topk_group=heeded("topk_group", 1),
-        renormalize=heeded("norm_topk_prob", False),
-        routed_scaling_factor=heeded("routed_scaling_factor", 1.0),
-    )

@@ -35,11 +35,25 @@ class Folder:
             return path
         raise CheckpointError(f"{file} is missing from {self.name}")
 
+    def files(self) -> list[str]:
+        """The names of those at its top."""
+        if self._is_local:
+            return sorted(path.name for path in Path(self.name).iterdir() if path.is_file())
+        from huggingface_hub import model_info
+
+        try:
+            listed = model_info(self.name).siblings or []
+        except OSError as error:
+            raise CheckpointError(f"Hugging Face did not list {self.name}: {error}") from error
+        return sorted(file.rfilename for file in listed if "/" not in file.rfilename)
+
     def read_json(self, file: str) -> dict[str, Any]:
         path = self.path(file)
         try:
             content = json.loads(path.read_bytes())  # bytes, so that it detects a BOM or UTF-16
-        except ValueError as error:
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} must hold a JSON object")

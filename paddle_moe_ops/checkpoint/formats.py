@@ -1,46 +1,83 @@
-"""Telling ModelOpt's NVFP4 from the formats that look like it."""
+"""Telling NVFP4 from the formats that look like it, by what a checkpoint's configs declare.
+
+Which modules are quantized is not taken from them: exclusions come in three syntaxes, and name
+modules as they were in memory. The tensors themselves say it.
+"""
 
 from typing import Any
 
+from paddle_moe_ops.checkpoint.config import language_model, section
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
+from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
 
 QUANT_CONFIG = "hf_quant_config.json"
 # Whole names: NVFP4_AWQ, for one, has tensors of the same shapes and another meaning.
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
+_COMPRESSED_FORMAT = "nvfp4-pack-quantized"
+_READABLE = "only NVFP4 (ModelOpt's or compressed-tensors') and unquantized weights can be read"
 
 
-def _settings(folder: Folder, config: dict[str, Any]) -> dict[str, Any]:
-    settings = config.get("quantization_config") or {}
-    if folder.find(QUANT_CONFIG):
-        own = folder.read_json(QUANT_CONFIG)
-        settings = own.get("quantization", own)
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"the quantization settings of {folder.name} are no JSON object")
-    return settings
+class Format:
+    """Refuses, by name, a checkpoint that declares something else than NVFP4.
 
+    Attributes:
+        name: such as "ModelOpt NVFP4", or None if no quantization is declared.
+    """
 
-def require_modelopt_nvfp4(folder: Folder, config: dict[str, Any], block: str) -> None:
-    """Refuse, by name, whatever else the modules under `block` were quantized to."""
-    settings = _settings(folder, config)
-    method = str(settings.get("quant_method") or "modelopt")
-    if not method.lower().startswith("modelopt") or "quant_algo" not in settings:
-        found = f"quantized by {method}" if "quant_method" in settings else "not quantized"
-        raise CheckpointError(f"{folder.name} is {found}; only ModelOpt's NVFP4 can be read")
+    def __init__(self, folder: Folder, config: dict[str, Any]) -> None:
+        self._source = folder.name
+        self._modules: dict[str, Any] = {}
+        own = language_model(config)
+        declared = own.get("quantization_config") or own.get("compression_config")
+        # This file wins: a config.json beside it may still describe the model before quantization.
+        if folder.find(QUANT_CONFIG):
+            file = section(folder.read_json(QUANT_CONFIG), QUANT_CONFIG)
+            declared = file.get("quantization", file)
+        settings = section(declared, f"the quantization settings of {folder.name}")
+        method = str(settings.get("quant_method") or "modelopt")
+        if not settings:
+            self.name = None
+        elif method.lower().replace("_", "-") == "compressed-tensors":
+            self.name = self._compressed_tensors(settings)
+        elif method.lower().startswith("modelopt") or "moe_quant_algo" in settings:
+            self.name = self._modelopt(settings)
+        else:
+            raise CheckpointError(f"{folder.name} is quantized by {method}; {_READABLE}")
 
-    modules = {block: settings}
-    if str(settings["quant_algo"]).upper() == "MIXED_PRECISION":
-        listed = settings.get("quantized_layers")
-        if not isinstance(listed, dict) or not all(isinstance(v, dict) for v in listed.values()):
-            raise CheckpointError(
-                f"{folder.name} is MIXED_PRECISION, with no valid quantized_layers"
+    def require_nvfp4(self, block: str) -> None:
+        """Under mixed precision, check what is declared of the modules in `block`."""
+        for module, settings in self._modules.items():
+            if f"{module}.".startswith(f"{block}.".lower()):
+                _require_algorithm(module, section(settings, f"the entry of {module}"))
+
+    def _modelopt(self, settings: dict[str, Any]) -> str:
+        algorithm = str(settings.get("quant_algo") or settings.get("moe_quant_algo")).upper()
+        if algorithm == "MIXED_PRECISION":
+            self._modules = section(
+                settings.get("quantized_layers"), f"quantized_layers of {self._source}"
             )
-        modules = {name: own for name, own in listed.items() if f"{name}.".startswith(f"{block}.")}
-    for name, own in modules.items():
-        algorithm, group_size = own.get("quant_algo"), own.get("group_size") or 16
-        if str(algorithm).upper() not in _ALGORITHMS:
-            raise CheckpointError(
-                f"{name} is quantized as {algorithm}; only {' and '.join(_ALGORITHMS)} can be read"
-            )
-        if group_size != 16:
-            raise CheckpointError(f"{name} has group_size {group_size!r}, but NVFP4 has 16")
+        else:
+            _require_algorithm(self._source, settings | {"quant_algo": algorithm})
+        return f"ModelOpt {algorithm}"
+
+    def _compressed_tensors(self, settings: dict[str, Any]) -> str:
+        groups = section(settings.get("config_groups"), f"config_groups of {self._source}")
+        formats = {
+            str(section(group, name).get("format") or settings.get("format")).lower()
+            for name, group in groups.items()
+        } or {str(settings.get("format")).lower()}
+        if _COMPRESSED_FORMAT not in formats:
+            found = " and ".join(sorted(formats))
+            raise CheckpointError(f"{self._source} is compressed-tensors' {found}; {_READABLE}")
+        return "compressed-tensors NVFP4"
+
+
+def _require_algorithm(name: str, settings: dict[str, Any]) -> None:
+    algorithm, group_size = settings.get("quant_algo"), settings.get("group_size") or BLOCK_SIZE
+    if str(algorithm).upper() not in _ALGORITHMS:
+        raise CheckpointError(
+            f"{name} is quantized as {algorithm}; only {' and '.join(_ALGORITHMS)} can be read"
+        )
+    if group_size != BLOCK_SIZE:
+        raise CheckpointError(f"{name} has group_size {group_size!r}, but NVFP4 has {BLOCK_SIZE}")

@@ -1,99 +1,156 @@
-"""One MoE block of a checkpoint, as NumPy arrays."""
+"""One MoE block of a checkpoint, as views of its files."""
 
-import os
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe_ops.checkpoint import codec
+from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.families import family_of, moe_config
-from paddle_moe_ops.checkpoint.folder import Folder
-from paddle_moe_ops.checkpoint.formats import require_modelopt_nvfp4
-from paddle_moe_ops.checkpoint.shards import FLOATS, Shards
+from paddle_moe_ops.checkpoint.families import Role
+from paddle_moe_ops.checkpoint.matrices import Matrices, Names, Stored, read_weight
+from paddle_moe_ops.checkpoint.shards import largest_magnitude
 
-_BLOCK_SIZE = 16
-_FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3's NaN, after which come the negative numbers
-
-
-class Matrices(NamedTuple):
-    """The arguments of `NVFP4Tensor`."""
-
-    codes: NDArray[np.uint8]
-    scales: NDArray[np.uint8]
-    global_scale: NDArray[np.float32]
+_OTHER_SCHEMES = {"pre_quant_scale": "AWQ", "_blocks": "MXFP4", "weight_scale_inv": "FP8"}
 
 
 class MoEReader:
-    """Reads the MoE block of layer number `layer`, touching only the files that hold it."""
+    """Reads the MoE block of layer number `layer`, touching only the files that hold it.
 
-    def __init__(self, folder_or_hub_id: str | os.PathLike[str], layer: int) -> None:
+    What the family does not have comes as None.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
         if isinstance(layer, bool) or not isinstance(layer, (int, np.integer)):
             raise TypeError(f"layer must be a layer's number, but is {layer!r}")
-        folder = Folder(folder_or_hub_id)
-        settings = folder.read_json("config.json")
-        self._family = family_of(settings)
-        self._block = self._family.block.format(layer)
-        self.config = moe_config(settings, self._family)
-        require_modelopt_nvfp4(folder, settings, self._block)
-        self._shards = Shards(folder)
-        if f"{self._block}.down_proj.weight" in self._shards:
-            raise CheckpointError(f"layer {layer} of {folder.name} is a dense MLP, not an MoE")
-        router = f"{self._block}.{self._family.router}"
-        if router not in self._shards:
-            raise CheckpointError(f"{folder.name} has no MoE in layer {layer}: {router} is missing")
-        # An expert that the config does not count would be left out without a sign.
-        uncounted = [f"experts.{self.config.num_experts}"]
-        if self.config.num_shared_experts == 0:
-            uncounted.append(self._family.shared_experts)
-        for module in uncounted:
-            if (name := f"{self._block}.{module}.up_proj.weight") in self._shards:
-                raise CheckpointError(f"{folder.name} has {name}, which config.json does not count")
+        self.checkpoint, self._shards = checkpoint, checkpoint.shards
+        _, self.family, self.config, self._shared_width = checkpoint.architecture
+        self.block, tensors = checkpoint.moe_block(layer)
+        checkpoint.format.require_nvfp4(self.block)
+        self.is_stacked = any(
+            Names(self.stack_name(role)).is_in(self._shards) for role in ("up", "down")
+        )
+        # A tensor that nobody reads, such as an expert too many, would change the output unseen.
+        known = set(self._known_tensors())
+        for name in (f"{self.block}.{tensor}" for tensor in tensors):
+            if name not in known:
+                raise self._unexpected(name)
 
     def router(self) -> NDArray[Any]:
         """`[E, H]`, in the dtype that it is stored in."""
-        shape = (self.config.num_experts, self.config.hidden_size)
-        return np.array(self._shards.read(f"{self._block}.{self._family.router}", FLOATS, shape))
+        return self._floats(self.family.router, self.config.num_experts)
+
+    def shared_gate(self) -> NDArray[Any] | None:
+        """`[1, H]`."""
+        shared = self.family.shared
+        return self._floats(shared.gate, 1) if shared and shared.gate else None
+
+    def router_bias(self) -> NDArray[np.float32] | None:
+        return self._for_each_expert(self.family.router_bias)
 
     def correction_bias(self) -> NDArray[np.float32] | None:
-        if self._family.correction_bias is None:
+        return self._for_each_expert(self.family.correction_bias)
+
+    def routed(self, role: Role) -> list[Stored]:
+        """One projection of each routed expert."""
+        experts, shape = self.config.num_experts, self._shape(role, self.config.intermediate_size)
+        if not self.is_stacked:
+            return [
+                read_weight(self._shards, self.expert_name(e, role), shape) for e in range(experts)
+            ]
+        stack = self.stack(role).rows(np.s_[:, self._rows_in_stack(role)])
+        return [stack.rows(expert) for expert in range(experts)]
+
+    def stack(self, role: Role) -> Stored:
+        """The tensor `[E, N, K]` that holds this projection, if `is_stacked`."""
+        n, k = self._shape(role, self.config.intermediate_size)
+        shape = (self.config.num_experts, n * self._parts_in_stack(role), k)
+        transposed = self.family.stacks.transposed
+        return read_weight(self._shards, self.stack_name(role), shape, transposed=transposed)
+
+    def biases(self, role: Role) -> NDArray[np.float32] | None:
+        """`[E, N]`, of the routed experts."""
+        if not self.family.expert_biases:
             return None
-        name = f"{self._block}.{self._family.correction_bias}"
-        return self._shards.read_float32(name, (self.config.num_experts,))
+        n = self._shape(role, self.config.intermediate_size)[0] * self._parts_in_stack(role)
+        name, shape = f"{self.stack_name(role)}_bias", (self.config.num_experts, n)
+        return self._shards.read_float32(name, shape)[:, self._rows_in_stack(role)]
 
-    def projection(self, name: str) -> Matrices:
-        """The stack of "gate_proj", "up_proj" or "down_proj": the routed experts, then the shared.
+    def shared(self, role: Role) -> Stored | None:
+        """One projection of the shared MLP, whole."""
+        if not self._shared_width:
+            return None
+        shape = self._shape(role, self._shared_width)
+        return read_weight(self._shards, self._shared_name(role), shape)
 
-        A shared MLP that is n times as wide as an expert is the sum of n experts.
-        """
-        c = self.config
-        is_down, shared = name == "down_proj", c.num_shared_experts
+    def weights(self, role: Role) -> list[Stored]:
+        """`routed`, then `shared` if there is one."""
+        shared = self.shared(role)
+        return self.routed(role) + ([shared] if shared else [])
 
-        def read(module: str, width: int) -> Matrices:
-            n, k = (c.hidden_size, width) if is_down else (width, c.hidden_size)
-            return self._matrix(f"{self._block}.{module}.{name}", n, k)
+    def expert_name(self, expert: int, role: Role) -> str:
+        return f"{self.block}.experts.{expert}.{self.family.projections[role]}.weight"
 
-        experts = [read(f"experts.{i}", c.intermediate_size) for i in range(c.num_experts)]
-        if shared:
-            whole = read(self._family.shared_experts, shared * c.intermediate_size)
-            slices = (np.split(array, shared, axis=int(is_down)) for array in whole[:2])
-            experts += [Matrices(q, s, whole.global_scale) for q, s in zip(*slices, strict=True)]
-        return Matrices(*(np.stack(arrays) for arrays in zip(*experts, strict=True)))
+    def stack_name(self, role: Role) -> str:
+        stacks = self.family.stacks
+        return f"{self.block}.{stacks.down if role == 'down' else stacks.gate_up}"
 
-    def _matrix(self, module: str, n: int, k: int) -> Matrices:
-        if f"{module}.pre_quant_scale" in self._shards:
-            raise CheckpointError(f"{module} has a pre_quant_scale (AWQ), which is not supported")
-        codes = self._shards.read(f"{module}.weight", ("U8",), (n, k // 2))
-        scales = self._shards.read(
-            f"{module}.weight_scale", ("F8_E4M3", "U8"), (n, k // _BLOCK_SIZE)
-        )
-        if scales.max() >= _FIRST_BAD_SCALE:
-            bad = np.argwhere((scales >= _FIRST_BAD_SCALE) & (scales != _MINUS_ZERO))
-            if len(bad):
-                raise CheckpointError(
-                    f"{module}.weight_scale is NaN or negative at {bad[0].tolist()}"
-                )
-        global_scale = self._shards.read_float32(f"{module}.weight_scale_2", ())
-        if not np.isfinite(global_scale):
-            raise CheckpointError(f"{module}.weight_scale_2 is {global_scale}")
-        return Matrices(codes, scales, global_scale)
+    def _shared_name(self, role: Role) -> str:
+        assert self.family.shared
+        return f"{self.block}.{self.family.shared.module}.{self.family.projections[role]}.weight"
+
+    def _shape(self, role: Role, width: int) -> tuple[int, int]:
+        hidden = self.config.hidden_size
+        return (hidden, width) if role == "down" else (width, hidden)
+
+    def _parts_in_stack(self, role: Role) -> int:
+        return 2 if role != "down" and "gate" in self.family.projections else 1
+
+    def _rows_in_stack(self, role: Role) -> slice:
+        if self._parts_in_stack(role) == 1:
+            return np.s_[:]
+        part, rows = int(role == "up"), self.config.intermediate_size
+        if self.family.stacks.interleaved:
+            return np.s_[part::2]
+        return np.s_[part * rows : (part + 1) * rows]
+
+    def _floats(self, tensor: str, rows: int) -> NDArray[Any]:
+        """A small matrix, which a recipe may have quantized with the rest."""
+        name = f"{self.block}.{tensor}"
+        values = read_weight(self._shards, name, (rows, self.config.hidden_size)).values
+        floats = codec.decode(values) if isinstance(values, Matrices) else np.array(values)
+        largest_magnitude(name, floats)
+        return floats
+
+    def _for_each_expert(self, tensor: str | None) -> NDArray[np.float32] | None:
+        if tensor is None:
+            return None
+        return self._shards.read_float32(f"{self.block}.{tensor}", (self.config.num_experts,))
+
+    def _known_tensors(self) -> Iterator[str]:
+        family = self.family
+        gate = family.shared and family.shared.gate
+        small = (family.router, family.router_bias, family.correction_bias, gate)
+        weights = [f"{self.block}.{name}" for name in small if name]
+        # A wild count in config.json must not cost memory: reading will find the experts missing.
+        experts = range(min(self.config.num_experts, len(self._shards)))
+        for role in family.projections:
+            if self.is_stacked:
+                weights.append(self.stack_name(role))
+            else:
+                weights += (self.expert_name(expert, role) for expert in experts)
+            if self._shared_width:
+                weights.append(self._shared_name(role))
+            if family.expert_biases:
+                yield f"{self.stack_name(role)}_bias"
+        for weight in weights:
+            yield from Names(weight).all()
+
+    def _unexpected(self, name: str) -> CheckpointError:
+        source = self.checkpoint.folder.name
+        for suffix, scheme in _OTHER_SCHEMES.items():
+            if name.endswith(suffix):
+                return CheckpointError(f"{source} has {name}: it is {scheme}, not plain NVFP4")
+        return CheckpointError(f"{source} has {name}, which config.json does not account for")

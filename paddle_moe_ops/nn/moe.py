@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops.checkpoint import BFLOAT16_BITS, MoEConfig, MoEReader
+from paddle_moe_ops.checkpoint import BFLOAT16_BITS, Checkpoint, MoEConfig
+from paddle_moe_ops.checkpoint.families import Role
+from paddle_moe_ops.checkpoint.load import load_stack, require_runnable
+from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.functional._arguments import as_int
 from paddle_moe_ops.functional.pack import require_activation
 from paddle_moe_ops.functional.quantize import BLOCK_SIZE
@@ -23,6 +26,9 @@ from paddle_moe_ops.nn.stacks import PROJECTIONS
 
 _ROUTER, _BIAS = "gate.weight", "gate.e_score_correction_bias"
 _EXPERTS = "experts."
+
+
+_ROLES: dict[str, Role] = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 
 
 class _Weights(NamedTuple):
@@ -108,16 +114,20 @@ class NVFP4MoE(PackedLayer[_Weights]):
         tp_group: Any = None,
         ep_group: Any = None,
     ) -> "NVFP4MoE":
-        """Load the block of layer number `layer` from a ModelOpt checkpoint, to the current device.
+        """Load the block of layer number `layer` to the current device.
+
+        The checkpoint may be ModelOpt's or compressed-tensors' NVFP4, or have no quantized weight
+        at all: then its experts are quantized here.
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
         if tp_group is not None or ep_group is not None:
             raise ValueError("tp_group and ep_group must be None: a block runs on one device")
-        reader = MoEReader(folder_or_hub_id, layer)
+        reader = MoEReader(Checkpoint(folder_or_hub_id), layer)
+        require_runnable(reader)
         block = cls(**asdict(reader.config), precision=precision)
         block._packed = block._assemble(
-            reader.router(), reader.correction_bias(), reader.projection
+            reader.router(), reader.correction_bias(), lambda name: load_stack(reader, _ROLES[name])
         )
         return block
 

@@ -1,0 +1,140 @@
+"""What config.json says of a model's MoE blocks."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.families import FAMILIES, Family
+from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
+
+T = TypeVar("T", int, float, bool, str)
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    """The arguments of `NVFP4MoE`."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    num_shared_experts: int
+    activation: str
+    scoring: str
+    correction_bias: bool
+    n_group: int
+    topk_group: int
+    renormalize: bool
+    routed_scaling_factor: float
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    family: Family
+    moe: MoEConfig
+    shared_width: int  # of the shared MLP, which may end part of the way through an expert
+
+
+def section(value: object, name: str) -> dict[str, Any]:
+    """A JSON object with its keys in lower case. Null is an empty one."""
+    if not isinstance(value, dict | None):
+        raise CheckpointError(f"{name} must be a JSON object, but is {value!r:.60}")
+    return {key.lower(): item for key, item in (value or {}).items()}
+
+
+def language_model(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a multimodal model's text part, or else all of them."""
+    outer = section(config, "config.json")
+    return outer | section(outer.get("text_config"), "text_config of config.json")
+
+
+def architecture_of(config: dict[str, Any]) -> Architecture:
+    config = language_model(config)
+    named = _value(config, str, "model_type")
+    model_type = named.lower().removesuffix("_text")
+    if model_type not in FAMILIES:
+        raise CheckpointError(
+            f"model_type {named!r} is not supported; these are: {', '.join(FAMILIES)}"
+        )
+    family = FAMILIES[model_type]
+    assumed = {"scoring_func": family.scoring, "topk_method": "greedy"} | family.assumed
+    for key, only in assumed.items():
+        given = config.get(key)
+        if given is not None and (given.lower() if isinstance(given, str) else given) != only:
+            raise CheckpointError(
+                f"config.json has {key} = {given!r}, but only {json.dumps(only)} is supported"
+            )
+    config = {"hidden_act": "silu"} | family.defaults | config
+
+    def heeded(key: str, otherwise: T) -> T:
+        if key not in family.defaults or config[key] is None:
+            return otherwise
+        return _value(config, type(otherwise), key)
+
+    intermediate = _width(config, "moe_intermediate_size", "intermediate_size")
+    shared_width = 0
+    if family.shared:
+        key = family.shared.size_key
+        shared_width = (
+            _width(config, key) if key.endswith("size") else heeded(key, 0) * intermediate
+        )
+    heeds_norm = "norm_topk_prob" in family.defaults
+    moe = MoEConfig(
+        hidden_size=_width(config, "hidden_size"),
+        intermediate_size=intermediate,
+        num_experts=_value(
+            config, int, "n_routed_experts", "moe_num_experts", "num_experts", "num_local_experts"
+        ),
+        top_k=_value(config, int, "moe_k", "num_experts_per_tok"),
+        num_shared_experts=-(-shared_width // intermediate),
+        activation=family.activation or _activation(config),
+        scoring=family.scoring,
+        correction_bias=family.correction_bias is not None,
+        n_group=heeded("n_group", 1),
+        topk_group=heeded("topk_group", 1),
+        renormalize=heeded("norm_topk_prob", False) if heeds_norm else family.renormalize,
+        routed_scaling_factor=heeded("routed_scaling_factor", 1.0),
+    )
+    _require_routable(moe)
+    return Architecture(model_type, family, moe, shared_width)
+
+
+def _value(config: dict[str, Any], kind: type[T], *spellings: str) -> T:
+    key = next((key for key in spellings if config.get(key) is not None), None)
+    if key is None:
+        raise CheckpointError(f"config.json has no {' or '.join(spellings)}")
+    value = config[key]
+    # JSON has one kind of number, so 2 and 2.0 are alike. True is not 1.
+    is_number = type(value) in (int, float) and 0 <= value < 2**31
+    if not (type(value) is kind if kind in (bool, str) else is_number and kind(value) == value):
+        raise CheckpointError(
+            f"config.json has {key} = {value!r}, which is no valid {kind.__name__}"
+        )
+    return kind(value)
+
+
+def _width(config: dict[str, Any], *spellings: str) -> int:
+    width = _value(config, int, *spellings)
+    if width == 0 or width % BLOCK_SIZE:
+        raise CheckpointError(
+            f"config.json has {' or '.join(spellings)} = {width}, "
+            f"but NVFP4 needs a positive multiple of {BLOCK_SIZE}"
+        )
+    return width
+
+
+def _activation(config: dict[str, Any]) -> str:
+    name = _value(config, str, "hidden_act").lower()
+    return "silu" if name == "swish" else name
+
+
+def _require_routable(c: MoEConfig) -> None:
+    if not (0 < c.topk_group <= c.n_group and c.num_experts % c.n_group == 0):
+        raise CheckpointError(
+            f"config.json keeps {c.topk_group} of {c.n_group} groups (topk_group, n_group), "
+            f"which does not fit {c.num_experts} experts"
+        )
+    candidates = c.num_experts // c.n_group * c.topk_group
+    if not 0 < c.top_k <= candidates:
+        raise CheckpointError(f"config.json sends a token to {c.top_k} of {candidates} experts")

@@ -1,0 +1,121 @@
+"""Weight matrices as files store them: floats, or NVFP4 in either producer's spelling."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.shards import FLOATS, Shards, as_float32
+
+BLOCK_SIZE = 16
+_FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3's NaN, after which come the negative numbers
+
+
+class Matrices(NamedTuple):
+    """The arguments of `NVFP4Tensor`."""
+
+    codes: NDArray[np.uint8]
+    scales: NDArray[np.uint8]
+    global_scale: NDArray[np.float32]
+
+    def rows(self, index: Any) -> "Matrices":
+        """A view, indexed by all the axes before k."""
+        return Matrices(self.codes[index], self.scales[index], self.global_scale)
+
+    def columns(self, begin: int, end: int) -> "Matrices":
+        """A view of whole blocks of k."""
+        codes = self.codes[..., begin // 2 : end // 2]
+        scales = self.scales[..., begin // BLOCK_SIZE : end // BLOCK_SIZE]
+        return Matrices(codes, scales, self.global_scale)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A view `[..., N, K]` of the tensor `name` in its file. bfloat16 comes as its bits."""
+
+    name: str
+    values: Matrices | NDArray[Any]
+
+    def rows(self, index: Any) -> "Stored":
+        values = self.values
+        return replace(
+            self, values=values.rows(index) if isinstance(values, Matrices) else values[index]
+        )
+
+
+class Names(NamedTuple):
+    """The tensors that may stand for one weight."""
+
+    weight: str
+
+    @property
+    def _stem(self) -> str:
+        # A stack is a parameter of its own, not a module's weight: experts.down_proj_weight_scale.
+        return self.weight if self.weight.endswith(".weight") else f"{self.weight}_weight"
+
+    @property
+    def block_scales(self) -> str:
+        return f"{self._stem}_scale"
+
+    @property
+    def multiplier(self) -> str:
+        """ModelOpt's global scale."""
+        return f"{self._stem}_scale_2"
+
+    @property
+    def packed(self) -> str:
+        """compressed-tensors' codes."""
+        return f"{self._stem}_packed"
+
+    @property
+    def divisor(self) -> str:
+        """compressed-tensors' global scale."""
+        return f"{self._stem}_global_scale"
+
+    def is_in(self, shards: Shards) -> bool:
+        return self.weight in shards or self.packed in shards
+
+    def all(self) -> Iterator[str]:
+        """With those that W4A16 has no use for."""
+        yield from (self.weight, self.block_scales, self.multiplier, self.packed, self.divisor)
+        module = self._stem.removesuffix("weight")
+        yield from (f"{module}{unused}" for unused in ("input_scale", "input_global_scale"))
+
+
+def read_weight(
+    shards: Shards, weight: str, shape: tuple[int, ...], *, transposed: bool = False
+) -> Stored:
+    """Read and check `weight`, of `shape` `[..., N, K]`. If `transposed`, the file has K first."""
+    names = Names(weight)
+    *stack, n, k = shape
+
+    def read(name: str, dtypes: tuple[str, ...], per_element: int) -> NDArray[Any]:
+        if transposed:
+            return shards.read(name, dtypes, (*stack, k // per_element, n)).swapaxes(-1, -2)
+        return shards.read(name, dtypes, (*stack, n, k // per_element))
+
+    is_compressed = names.packed in shards
+    if not is_compressed and (dtype := shards.dtype(weight)) != "U8":
+        if dtype.startswith("F8"):
+            raise CheckpointError(f"{weight} is FP8 ({dtype}), not NVFP4")
+        if names.block_scales in shards:
+            raise CheckpointError(f"{weight} is {dtype}, yet has scales: it is not packed NVFP4")
+        return Stored(weight, read(weight, FLOATS, 1))
+
+    codes = read(names.packed if is_compressed else weight, ("U8",), 2)
+    scales = read(names.block_scales, ("F8_E4M3", "U8"), BLOCK_SIZE)
+    if scales.max() >= _FIRST_BAD_SCALE:
+        in_file = scales.swapaxes(-1, -2) if transposed else scales
+        bad = np.argwhere((in_file >= _FIRST_BAD_SCALE) & (in_file != _MINUS_ZERO))
+        if len(bad):
+            raise CheckpointError(f"{names.block_scales} is NaN or negative at {bad[0].tolist()}")
+    name = names.divisor if is_compressed else names.multiplier
+    stored = as_float32(shards.read(name, FLOATS, ()))
+    with np.errstate(all="ignore"):
+        multiplier = np.asarray(1 / stored if is_compressed else stored, np.float32)
+    if not (np.isfinite(stored) and 0 <= multiplier < np.inf):
+        raise CheckpointError(f"{name} is {stored}")
+    return Stored(weight, Matrices(codes, scales, multiplier))

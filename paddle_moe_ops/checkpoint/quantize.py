@@ -1,0 +1,213 @@
+"""From a 16-bit checkpoint to the bytes and layout of ModelOpt's weight-only export.
+
+As there, gate and up share a global scale: other loaders read only one of the two.
+"""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from paddle_moe_ops import __version__
+from paddle_moe_ops.checkpoint import codec
+from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.families import Role
+from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
+from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE, Matrices, Names, Stored
+from paddle_moe_ops.checkpoint.reader import MoEReader
+from paddle_moe_ops.checkpoint.shards import (
+    INDEX,
+    SINGLE_FILE,
+    Entry,
+    as_float32,
+    write_shard,
+)
+
+_ALGORITHM = "W4A16_NVFP4"
+_WEIGHT_FILES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".pdparams")
+
+
+@dataclass
+class LayerReport:
+    """What quantizing did to the experts of one layer."""
+
+    bytes_before: int = 0
+    bytes_after: int = 0
+    squared_norm: float = 0
+    squared_error: float = 0
+
+    @property
+    def error(self) -> float:
+        """Of the weights, relative, in the L2 norm."""
+        return math.sqrt(self.squared_error / (self.squared_norm or 1))
+
+
+class _Job(NamedTuple):
+    """One weight of the output."""
+
+    name: str
+    source: Stored
+    tied: tuple[Stored, ...]  # all that share its global scale
+
+
+def quantize_checkpoint(
+    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, progress: bool = False
+) -> dict[int, LayerReport]:
+    """Quantize the routed and shared experts of `source`, a folder or Hugging Face id.
+
+    Other tensors and files are copied. `destination` must be new or empty, and appears only once
+    it is complete. Works a shard at a time, on Paddle's current device.
+    """
+    checkpoint = Checkpoint(source)
+    if checkpoint.is_quantized:
+        raise CheckpointError(f"{checkpoint.folder.name} is quantized already")
+    readers = {layer: MoEReader(checkpoint, layer) for layer in checkpoint.moe_layers()}
+    if not readers:
+        raise CheckpointError(f"{checkpoint.folder.name} has no MoE layer")
+    reports = {layer: LayerReport() for layer in readers}
+    with _staged(Path(destination)) as folder:
+        with tqdm(total=len(checkpoint.shards), unit=" tensors", disable=not progress) as bar:
+            skipped = _write_shards(checkpoint, readers, reports, folder, bar)
+        for file in checkpoint.folder.files():
+            if not file.endswith(_WEIGHT_FILES) and file not in ("config.json", QUANT_CONFIG):
+                shutil.copyfile(checkpoint.folder.path(file), folder / file)
+        _write_configs(checkpoint.config, skipped, folder)
+    return reports
+
+
+@contextmanager
+def _staged(destination: Path) -> Iterator[Path]:
+    """A folder beside `destination` that takes its name at the end, or else is removed."""
+    destination = destination.resolve()
+    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+        raise FileExistsError(f"{destination} exists: give a new or an empty folder")
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f"{destination.name}.incomplete-"
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent) as private:
+        folder = Path(private, "model")  # which, unlike its parent, has the usual permissions
+        folder.mkdir()
+        yield folder
+        folder.replace(destination)
+
+
+def _write_shards(
+    checkpoint: Checkpoint,
+    readers: dict[int, MoEReader],
+    reports: dict[int, LayerReport],
+    folder: Path,
+    bar: "tqdm[Any]",
+) -> list[str]:
+    """Returns the modules whose matrices were only copied."""
+    shards, files = checkpoint.shards, list(checkpoint.shards.by_file().values())
+    file_of: dict[str, str] = {}
+    total_size, skipped = 0, []
+    for number, names in enumerate(files, 1):
+        # Jobs hold views of the files. Planning again for each shard lets the others be unmapped.
+        jobs = defaultdict(list)
+        for layer, reader in readers.items():
+            if any(name.startswith(f"{reader.block}.") for name in names):
+                for job in _jobs(reader):
+                    jobs[job.source.name].append((job, reports[layer]))
+        entries: dict[str, Entry] = {}
+        for name in names:
+            for job, report in jobs[name]:
+                entries |= _run(job, report)
+            if not jobs[name]:
+                entries[name] = shards.entry(name)
+                if name.endswith(".weight") and len(entries[name].shape) > 1:
+                    skipped.append(name.removesuffix(".weight"))
+            bar.update()
+        file = f"model-{number:05}-of-{len(files):05}.safetensors" if files[1:] else SINGLE_FILE
+        write_shard(folder / file, entries)
+        file_of |= dict.fromkeys(entries, file)
+        total_size += sum(len(entry.data) for entry in entries.values())
+        shards.close()
+    if files[1:]:
+        _write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": file_of})
+    return sorted(skipped)
+
+
+def _jobs(reader: MoEReader) -> Iterator[_Job]:
+    first: list[Role] = [role for role in reader.family.projections if role != "down"]
+    groups: list[list[Role]] = [first, ["down"]]
+    for roles in groups:
+        if reader.is_stacked and reader.family.stacks.transposed:
+            stack = reader.stack(roles[0])
+            yield _Job(stack.name, stack, (stack,))
+        else:
+            for expert, tied in enumerate(zip(*map(reader.routed, roles), strict=True)):
+                for role, weight in zip(roles, tied, strict=True):
+                    yield _Job(reader.expert_name(expert, role), weight, tied)
+        tied = tuple(filter(None, map(reader.shared, roles)))
+        yield from (_Job(weight.name, weight, tied) for weight in tied)
+
+
+def _run(job: _Job, report: LayerReport) -> dict[str, Entry]:
+    scale, floats = codec.global_scale_for(*job.tied), np.asarray(job.source.values)
+    if floats.ndim == 2:
+        codes, scales, _ = _encode(floats, scale, report)
+    else:
+        experts = [_encode(matrix, scale, report) for matrix in floats]
+        codes = np.stack([expert.codes.T for expert in experts])
+        scales = np.stack([expert.scales.T for expert in experts])
+    names = Names(job.name)
+    entries = {
+        names.weight: _entry("U8", codes),
+        names.block_scales: _entry("F8_E4M3", scales),
+        names.multiplier: _entry("F32", np.array(scale, np.float32)),
+    }
+    report.bytes_before += floats.nbytes
+    report.bytes_after += sum(len(entry.data) for entry in entries.values())
+    return entries
+
+
+def _encode(floats: NDArray[Any], scale: float, report: LayerReport) -> Matrices:
+    matrix, exact = codec.encode(floats, scale), as_float32(floats)
+    report.squared_norm += _sum_of_squares(exact)
+    report.squared_error += _sum_of_squares(codec.decode(matrix) - exact)
+    return matrix
+
+
+def _sum_of_squares(matrix: NDArray[np.float32]) -> float:
+    return float(np.einsum("ij,ij->", matrix, matrix, dtype=np.float64))
+
+
+def _entry(dtype: str, array: NDArray[Any]) -> Entry:
+    return Entry(dtype, array.shape, array.ravel().view(np.uint8))
+
+
+def _write_configs(config: dict[str, Any], skipped: list[str], folder: Path) -> None:
+    """Loaders differ in which of the two files they read."""
+    producer = {"name": "paddle_moe_ops", "version": __version__}
+    common = {"quant_algo": _ALGORITHM, "group_size": BLOCK_SIZE}
+    skipped = sorted({"lm_head", *skipped})  # which has no tensor if it is tied to the embedding
+    own = common | {"kv_cache_quant_algo": None, "exclude_modules": skipped}
+    _write_json(folder / QUANT_CONFIG, {"producer": producer, "quantization": own})
+    weights = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
+    settings = common | {
+        "quant_method": "modelopt",
+        "config_groups": {"group_0": {"weights": weights, "targets": ["Linear"]}},
+        "ignore": skipped,
+        "producer": producer,
+    }
+    # Last, so that what a killed run leaves behind is no checkpoint to any loader.
+    _write_json(folder / "config.json", config | {"quantization_config": settings})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    with path.open("x") as file:
+        json.dump(content, file, indent=2)
+        file.flush()
+        os.fsync(file.fileno())
