@@ -11,7 +11,6 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from paddle_moe_ops.__main__ import main
 from paddle_moe_ops._build.kernels import build_kernels
 
 
@@ -32,4 +31,7 @@ def get_build_hook() -> type:
 
 
 if __name__ == "__main__":
+    # Not at the top: pip's isolated build has none of the package's dependencies.
+    from paddle_moe_ops.cli import main
+
     sys.exit(main(["build"]))

@@ -1,0 +1,29 @@
+"""The commands of `python -m paddle_moe_ops`. Each module has `add_arguments` and `run`."""
+
+import argparse
+import signal
+import sys
+
+from paddle_moe_ops._build import BuildError
+from paddle_moe_ops.checkpoint import CheckpointError
+from paddle_moe_ops.cli import build, doctor, inspect, quantize
+
+_COMMANDS = {"quantize": quantize, "inspect": inspect, "doctor": doctor, "build": build}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m paddle_moe_ops")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        text = module.__doc__ or ""
+        command = commands.add_parser(name, help=text.partition("\n")[0], description=text)
+        module.add_arguments(command)
+    options = parser.parse_args(arguments)
+    try:
+        return int(_COMMANDS[options.command].run(options))
+    except (BuildError, CheckpointError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT

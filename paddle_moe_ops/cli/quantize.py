@@ -1,0 +1,41 @@
+"""Quantize the experts of a 16-bit MoE checkpoint to ModelOpt's weight-only NVFP4.
+
+The other tensors and files are copied. DST appears only once it is complete.
+"""
+
+import signal
+import sys
+from argparse import ArgumentParser, Namespace
+
+from paddle_moe_ops import _build
+from paddle_moe_ops.checkpoint import quantize_checkpoint
+from paddle_moe_ops.cli.text import size
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="a folder or a Hugging Face id")
+    parser.add_argument("destination", metavar="DST", help="a new or empty folder")
+    parser.add_argument("--device", default="cpu", help="where to compute, such as gpu:0")
+
+
+def run(options: Namespace) -> int:
+    _build.build()  # which has the cure if Paddle is missing
+    import paddle
+
+    try:
+        paddle.set_device(options.device)
+    except ValueError as error:
+        print(f"error: --device {options.device}: {error}", file=sys.stderr)
+        return 1
+    # So that a scheduler's request to stop removes the unfinished folder too. Paddle sets a
+    # handler of its own on import.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    reports = quantize_checkpoint(options.source, options.destination, progress=True)
+
+    print(f"{'layer':>5} {'before':>11} {'after':>11} {'error':>7}")
+    for layer, r in reports.items():
+        print(f"{layer:5} {size(r.bytes_before):>11} {size(r.bytes_after):>11} {r.error:7.2%}")
+    before = sum(report.bytes_before for report in reports.values())
+    after = sum(report.bytes_after for report in reports.values())
+    print(f"{'all':>5} {size(before):>11} {size(after):>11}\nwrote {options.destination}")
+    return 0

@@ -1,0 +1,149 @@
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import pytest
+from files import CHECKPOINTS, altered, copy_of
+
+from paddle_moe_ops.cli import main
+
+pytestmark = pytest.mark.usefixtures("cpu")
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs one, and returns its exit status and all that it printed."""
+
+    def run(*arguments):
+        status = main(list(map(str, arguments)))
+        return status, "".join(capsys.readouterr())
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
+
+
+def without_paddle(*arguments):
+    code = (
+        "import sys; sys.modules['paddle'] = None; from paddle_moe_ops.cli import main; "
+        "sys.exit(main())"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    line = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(line, capture_output=True, text=True, env=environment, timeout=300)
+
+
+@pytest.mark.parametrize("name", ["quantize", "inspect", "doctor", "build"])
+def test_help(capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert f"usage: python -m paddle_moe_ops {name}" in capsys.readouterr().out
+
+
+def test_quantize_then_inspect(command, tmp_path):
+    status, text = command("quantize", CHECKPOINTS / "granitemoe_bf16", tmp_path)
+    assert status == 0
+    # 5 experts of three 96 x 32 matrices, at 16 and at 4.5 bits.
+    assert "90.0 KiB    25.4 KiB" in text
+    status, text = command("inspect", tmp_path)
+    assert status == 0
+    assert "ModelOpt W4A16_NVFP4" in text
+    assert "25.3 KiB of NVFP4 experts" in text
+
+
+def test_quantize_reports_an_error_in_a_line(command, tmp_path):
+    source = CHECKPOINTS / "qwen3_moe_ct"
+    assert command("quantize", source, tmp_path) == (1, f"error: {source} is quantized already\n")
+    status, text = command("quantize", source, tmp_path, "--device", "abacus")
+    assert (status, text[:23]) == (1, "error: --device abacus:")
+
+
+def test_quantize_cleans_up_when_it_is_terminated(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+    assert command("quantize", CHECKPOINTS / "mixtral_bf16", tmp_path / "out")[0] == 130
+    assert not list(tmp_path.iterdir())
+
+
+def test_inspect_describes_and_needs_no_paddle():
+    done = without_paddle("inspect", CHECKPOINTS / "glm4_moe_modelopt")
+    assert done.returncode == 0
+    for line in (
+        "family:   glm4_moe",
+        "layers:   1",
+        "experts:  8 routed and 2 shared, H = 96, I = 32, silu",
+        "routing:  top 3 by sigmoid, in 2 of 4 groups, with a correction bias, renormalized, "
+        "times 1.8",
+        "problems: none",
+    ):
+        assert line in done.stdout.splitlines()
+
+
+def test_inspect_lists_every_damaged_layer_and_shard(command, tmp_path):
+    folder = copy_of("qwen3_moe_modelopt", tmp_path)
+    shards = sorted(folder.glob("*.safetensors"))
+    shards[0].unlink()
+    shards[-1].write_bytes(shards[-1].read_bytes()[:-1])
+    status, text = command("inspect", folder)
+    assert status == 1
+    assert text.count(f"{shards[0].name} is missing") == 1
+    assert f"{shards[-1].name} is truncated" in text
+
+
+def test_inspect_finds_nan_in_floats(command, tmp_path):
+    with altered(folder := copy_of("granitemoe_bf16", tmp_path)) as tensors:
+        tensors["model.layers.0.block_sparse_moe.output_linear.weight"][4, 1, 2] = np.nan
+    status, text = command("inspect", folder)
+    assert (status, "output_linear.weight holds nan" in text) == (1, True)
+
+
+def test_inspect_says_what_cannot_run(command, tmp_path):
+    status, text = command("inspect", CHECKPOINTS / "qwen3_5_moe_modelopt")
+    assert status == 1
+    assert "27.0 KiB of unquantized experts" in text
+    assert "needs a gate on the shared expert" in text
+    assert command("inspect", tmp_path / "absent") == (
+        1,
+        f"error: {tmp_path}/absent is not a folder\n",
+    )
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """Stands in for it, with the given answer."""
+
+    def install(answer):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{answer}'\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    return install
+
+
+def test_doctor_on_a_sound_install(command, nvidia_smi):
+    nvidia_smi("")
+    status, text = command("doctor")
+    assert status == 0
+    assert "cpu:      a small MoE ran" in text
+
+
+def test_doctor_on_another_gpu(command, nvidia_smi):
+    nvidia_smi("Tesla T4, 7.5, 580.65.06\\n")
+    status, text = command("doctor")
+    assert status == 1
+    assert "Tesla T4, compute capability 7.5" in text
+    assert "need a Hopper GPU" in text
+
+
+@pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="needs Paddle's CPU build")
+def test_doctor_on_a_gpu_that_paddle_cannot_use(command, nvidia_smi):
+    nvidia_smi("NVIDIA H200, 9.0, 580.65.06\\n")
+    status, text = command("doctor")
+    assert (status, "replace it with paddlepaddle-gpu" in text) == (1, True)
+
+
+def test_doctor_without_paddle():
+    done = without_paddle("doctor")
+    assert (done.returncode, "Paddle is not installed: install" in done.stdout) == (1, True)
