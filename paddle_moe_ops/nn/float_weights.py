@@ -22,6 +22,7 @@ Quantized = tuple[NDArray[Any], ...]  # the arguments of `NVFP4Tensor`, on the h
 Upload = Callable[[NDArray[Any]], paddle.Tensor]
 
 _BFLOAT16_INFINITY = 0x7F80
+_STRIP = 16
 
 
 def values_of(name: str, weight: Any, shape: Sequence[int | str]) -> Any:
@@ -97,10 +98,18 @@ def matrices_of(name: str, stack: Stack, count: int, *shape: int) -> Iterator[ND
         yield read(f"{name}[{index}]", weight, shape)
 
 
+def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:
+    """In strips that stay in the cache: NumPy's own copy is up to 8 times slower."""
+    out = np.empty(matrix.shape[::-1], matrix.dtype)
+    for row in range(0, len(matrix), _STRIP):
+        out[:, row : row + _STRIP] = matrix[row : row + _STRIP].T
+    return out
+
+
 def quantize(name: str, matrix: NDArray[Any], upload: Upload) -> Quantized:
     """`[K, N]` to the checkpoint's `[N, K]`, with a global scale of its own."""
     require_finite(name, matrix)
-    return to_host(F.nvfp4_quantize(upload(np.ascontiguousarray(matrix.T))))
+    return to_host(F.nvfp4_quantize(upload(_transposed(matrix))))
 
 
 def quantize_each(name: str, matrices: Iterable[NDArray[Any]], upload: Upload) -> list[Quantized]:
