@@ -4,9 +4,10 @@ from dataclasses import asdict
 import numpy as np
 import paddle
 import pytest
-from tensors import DATA, HALF_TYPES, assert_close, captured, floats, overwrite, tensor
+import reference
+from tensors import DATA, HALF_TYPES, assert_close, captured, floats, overwrite, rounded, tensor
 
-from paddle_moe_ops.nn import NVFP4MoE
+from paddle_moe_ops.nn import NVFP4Experts, NVFP4MoE, swap_experts
 
 CHECKPOINTS = DATA / "checkpoints"
 BLOCKS = [
@@ -118,7 +119,41 @@ def test_moving_and_casting_a_parent(device):
     assert_close(block(tensor(x, "float16")), expected, "float16")
 
 
+def experts_and_routing():
+    rng = np.random.default_rng(0)
+    weights = reference.random_experts(rng, 4, 64, 48)
+    layer = NVFP4Experts(64, 48, 4)
+    state = {
+        f"{name}_proj.weight{suffix}": array
+        for name, weight in zip(("gate", "up", "down"), weights, strict=True)
+        for suffix, array in zip(("", "_scale", "_scale_2"), weight, strict=True)
+    }
+    assert layer.set_state_dict(state) == ([], [])
+    ids, scores = reference.random_routing(rng, 5, 4, 2)
+    x, scores = rounded(rng.normal(size=(5, 64)), "bfloat16"), rounded(scores, "bfloat16")
+    return layer, (x, ids, scores), reference.moe(x, weights, ids, scores)
+
+
+def test_experts_alone(device):
+    layer, (x, ids, scores), expected = experts_and_routing()
+    assert_close(layer(tensor(x, "bfloat16"), tensor(ids), tensor(scores)), expected, "bfloat16")
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_experts_take_16_bit_routing_weights(cpu, dtype):
+    layer, (x, ids, scores), expected = experts_and_routing()
+    assert_close(layer(tensor(x), tensor(ids), tensor(scores, dtype)), expected, "float32")
+
+
+def test_there_is_nothing_to_swap_in_our_own_block(cpu):
+    with pytest.raises(ValueError, match="LayerList has no MoE block with float experts"):
+        swap_experts(paddle.nn.LayerList([NVFP4MoE(32, 16, 4, 2)]))
+
+
 def test_repr(cpu):
+    assert repr(NVFP4Experts(32, 16, 4)) == (
+        "NVFP4Experts(hidden_size=32, intermediate_size=16, num_experts=4, precision=w4a16)"
+    )
     assert repr(NVFP4MoE(32, 16, 4, 2)) == (
         "NVFP4MoE(hidden_size=32, intermediate_size=16, num_experts=4, top_k=2, "
         "num_shared_experts=0, precision=w4a16)"
@@ -133,6 +168,7 @@ def test_repr(cpu):
             "hidden_size must be a positive multiple of 16, but is 24",
         ),
         (lambda: NVFP4MoE(32, 16, 4, 1, n_group=3), "n_group must divide the 4 experts"),
+        (lambda: NVFP4Experts(32, 16, 0), "num_experts must be positive, but is 0"),
         (lambda: NVFP4MoE(32, 16, 4, 5), "top_k must be 1 to num_experts = 4, but is 5"),
         (lambda: NVFP4MoE(32, 16, 4, 2, precision="w8a8"), "precision must be .* 'w8a8'"),
     ],

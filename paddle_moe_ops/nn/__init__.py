@@ -1,5 +1,7 @@
 """Layers over the operators of `paddle_moe_ops.functional`."""
 
+from paddle_moe_ops.nn.experts import NVFP4Experts
 from paddle_moe_ops.nn.moe import NVFP4MoE
+from paddle_moe_ops.nn.swap import swap_experts
 
-__all__ = ["NVFP4MoE"]
+__all__ = ["NVFP4Experts", "NVFP4MoE", "swap_experts"]
