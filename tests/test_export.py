@@ -14,7 +14,7 @@ import pytest
 from tensors import DATA, assert_close, floats, tensor
 
 import paddle_moe_ops
-from paddle_moe_ops.nn import NVFP4MoE
+from paddle_moe_ops.nn import NVFP4Experts, NVFP4MoE
 
 pytestmark = pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's static graphs")
 
@@ -134,6 +134,19 @@ def test_saving_for_16_bits_and_any_batch(cpu, tmp_path, dtype):
     assert_close(out, expected[:6].reshape(2, 3, -1), dtype)
 
 
+def test_saving_experts_alone(cpu, tmp_path):
+    golden = np.load(QWEN / "expected.npz")
+    state = load(QWEN, 0)[0].state_dict()
+    del state["gate.weight"]
+    experts = NVFP4Experts(256, 128, 8)
+    experts.set_state_dict({key.removeprefix("experts."): value for key, value in state.items()})
+    routing = [paddle.static.InputSpec([None, 2], dtype) for dtype in ("int32", "float32")]
+    paddle.jit.save(experts, str(tmp_path / "model"), input_spec=[*specs(1), *routing])
+    inputs = (tensor(golden[key]) for key in ("x", "layer0.topk_ids", "layer0.topk_weights"))
+    out = paddle.jit.load(str(tmp_path / "model"))(*inputs)
+    assert_close(out, golden["layer0.out"], "float32")
+
+
 @pytest.mark.filterwarnings("ignore:Skip loading")
 def test_saving_blocks_that_are_not_packed_yet(cpu, tmp_path):
     cases = [load(QWEN, layer) for layer in (0, 1)]
@@ -212,3 +225,12 @@ def test_a_copy_of_a_traced_block_has_weights_of_its_own(cpu, tmp_path):
     for outputs in (saved, (block(tensor(x)), twin(tensor(x)))):
         assert_close(outputs[0], first, "float32")
         assert_close(outputs[1], second, "float32")
+
+
+def test_the_example_in_the_docs(cpu):
+    page = Path(__file__).parents[1] / "docs/layer.md"
+    if not page.exists():
+        pytest.skip("the docs are not beside the tests")
+    names = {"paddle": paddle, "block": load(QWEN, 0)[0]}
+    exec(re.search(r"```py\n(.*?)```", page.read_text(), re.DOTALL)[1], names)
+    assert names["out"].shape == [4, 256]
