@@ -171,7 +171,7 @@ def test_pickled_weights_are_not_opened(folder):
         ({"hidden_size": 250}, "hidden_size = 250, but NVFP4 needs a positive multiple of 16"),
         ({"n_group": 3}, "2 of 3 groups .* does not fit 16 experts"),
         ({"num_experts_per_tok": 9}, "sends a token to 9 of 8 experts"),
-        ({"hidden_act": "gelu"}, "needs the activation gelu"),
+        ({"hidden_act": "gelu"}, "needs the activation 'gelu'"),
         ({"text_config": 3}, "text_config of config.json must be a JSON object"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "is quantized by mxfp4"),
         ({"quantization_config": {"quant_method": "fp8"}}, "is quantized by fp8"),
@@ -215,16 +215,20 @@ def one_nan(old):
     ("name", "change", "message"),
     [
         (f"{EXPERT}.weight_scale", one_nan, r" is NaN or negative at \[127, 2\]"),
-        (f"{EXPERT}.weight_scale_2", lambda old: old * np.inf, " is inf"),
+        (f"{EXPERT}.weight_scale_2", lambda _: np.float32("inf"), " is inf"),
         (f"{EXPERT}.weight_scale_2", None, " is missing"),
         (f"{EXPERT}.weight", None, " is missing"),
         (f"{EXPERT}.weight", lambda old: old.view(ml_dtypes.float8_e4m3fn), " is FP8"),
         (f"{EXPERT}.weight", lambda old: old.astype("e"), " is F16, yet has scales"),
         (f"{EXPERT}.pre_quant_scale", lambda _: np.ones(256, "f"), ": it is AWQ"),
         (f"{EXPERT}.bias", lambda _: np.ones(128, "f"), ", which config.json does not account"),
-        (f"{BLOCK}.gate.weight", one_nan, " holds nan"),
+        (f"{BLOCK}.gate.weight", one_nan, " holds NaN"),
         (f"{BLOCK}.gate.weight", None, " is missing"),
-        (f"{BLOCK}.gate.e_score_correction_bias", lambda old: old - np.inf, " holds inf"),
+        (
+            f"{BLOCK}.gate.e_score_correction_bias",
+            lambda old: old - np.inf,
+            " holds NaN or infinity",
+        ),
     ],
 )
 def test_a_bad_tensor_is_named(folder, name, change, message):
@@ -245,7 +249,7 @@ def test_a_bad_divisor_is_named(tmp_path, value):
 def test_a_nan_in_floats_is_named(tmp_path):
     with altered(folder := copy_of("ernie4_5_moe_bf16", tmp_path)) as tensors:
         one_nan(tensors[f"{EXPERT}.weight"])
-    assert_refused(folder, f"{EXPERT}.weight holds nan")
+    assert_refused(folder, f"{EXPERT}.weight holds NaN")
 
 
 def test_what_was_left_in_floats_is_not_quantized(folder):

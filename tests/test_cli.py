@@ -96,7 +96,7 @@ def test_inspect_finds_nan_in_floats(command, tmp_path):
     with altered(folder := copy_of("granitemoe_bf16", tmp_path)) as tensors:
         tensors["model.layers.0.block_sparse_moe.output_linear.weight"][4, 1, 2] = np.nan
     status, text = command("inspect", folder)
-    assert (status, "output_linear.weight holds nan" in text) == (1, True)
+    assert (status, "output_linear.weight holds NaN" in text) == (1, True)
 
 
 def test_inspect_says_what_cannot_run(command, tmp_path):

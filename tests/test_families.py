@@ -9,7 +9,7 @@ from tensors import HALF_TYPES, assert_close, relative_error, tensor
 
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError
 from paddle_moe_ops.checkpoint.families import FAMILIES
-from paddle_moe_ops.checkpoint.load import load_stack
+from paddle_moe_ops.checkpoint.load import stack_of
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.nn import NVFP4MoE
 
@@ -18,8 +18,8 @@ ALL = sorted(folder.name for folder in CHECKPOINTS.iterdir())
 LACKING = {
     "qwen2_moe": "a gate on the shared expert",
     "qwen3_5_moe": "a gate on the shared expert",
-    "nemotron_h": "the activation relu2",
-    "gpt_oss": "the activation swigluoai and biases",
+    "nemotron_h": "the activation 'relu2'",
+    "gpt_oss": "the activation 'swigluoai' and biases",
     "llama4": "routing weights on the experts' input",
 }
 RUNNABLE = [name for name in ALL if not name.startswith(tuple(LACKING))]
@@ -106,9 +106,10 @@ def test_what_the_kernels_lack_is_named(cpu, name):
 def test_a_shared_mlp_that_ends_within_an_expert():
     """This one is 48 wide, beside experts of 32."""
     reader = MoEReader(Checkpoint(CHECKPOINTS / "qwen2_moe_modelopt"), 0)
-    stacks = [reference.Weight(*load_stack(reader, role)) for role in ("gate", "up", "down")]
+    roles = ("gate", "up", "down")
+    stacks = [reference.Weight(*stack_of(r, reader.routed(r), reader.shared(r))) for r in roles]
     x = expected_of("qwen2_moe_modelopt")[1]["x"]
-    gate, up, down = (widened(reader.shared(role).values).T for role in ("gate", "up", "down"))
+    gate, up, down = (widened(reader.shared(role).values).T for role in roles)
     both = reference.moe(x, stacks, np.tile([8, 9], (len(x), 1)), np.ones((len(x), 2)))
     assert relative_error(both, activate("silu", x @ gate, x @ up) @ down) < 1e-5
 

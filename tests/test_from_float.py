@@ -1,10 +1,9 @@
-import json
 
-import ml_dtypes
 import numpy as np
 import paddle
 import pytest
 import reference
+from files import WEIGHTS, read_tensors
 from reference_quantizer import quantize, round_trip
 from tensors import DATA, TOLERANCE, assert_close, floats, relative_error, rounded, tensor
 
@@ -88,14 +87,10 @@ def test_linear_layers_with_shared_experts_and_a_bias(cpu, container):
 
 def test_a_bfloat16_checkpoint(device):
     folder = DATA / "checkpoints/qwen3_moe_bf16"
-    stored = (folder / "model.safetensors").read_bytes()
-    start = 8 + int.from_bytes(stored[:8], "little")
-    header = json.loads(stored[8:start])
+    stored = read_tensors(folder / WEIGHTS)
 
     def weight(module):
-        entry = header[f"model.layers.0.mlp.{module}.weight"]
-        data = stored[start:][slice(*entry["data_offsets"])]
-        return np.frombuffer(data, ml_dtypes.bfloat16).reshape(entry["shape"])
+        return stored[f"model.layers.0.mlp.{module}.weight"]
 
     stacks = [np.stack([weight(f"experts.{e}.{p}") for e in range(6)]) for p in PROJECTIONS]
     block = NVFP4MoE.from_float(weight("gate").T, *(s.swapaxes(1, 2) for s in stacks), top_k=2)
@@ -144,7 +139,11 @@ def poisoned(array, value):
         ("down_proj", lambda w: w.swapaxes(1, 2), r"down_proj must have shape \[4, 48, 64\]"),
         ("correction_bias", lambda _: np.zeros(3, np.float32), r"must have shape \[4\], but has"),
         ("shared_experts", lambda _: paddle.nn.Layer(), "must be a tuple of three"),
-        ("shared_experts", lambda _: mlp(np.random.default_rng(0), width=64), "of I = 48 wide"),
+        (
+            "shared_experts",
+            lambda _: mlp(np.random.default_rng(0), width=40),
+            "of 16 wide, but is 40",
+        ),
     ],
 )
 def test_wrong_weights(cpu, name, change, message):

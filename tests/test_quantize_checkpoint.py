@@ -155,6 +155,6 @@ def test_refusals(cpu, tmp_path):
     name = "model.layers.1.mlp.experts.2.up_proj.weight"
     with altered(source) as tensors:
         tensors[name][3, 4] = -np.inf
-    with pytest.raises(CheckpointError, match=f"{name} holds inf"):
+    with pytest.raises(CheckpointError, match=f"{name} holds NaN or infinity"):
         quantize_checkpoint(source, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [source]

@@ -34,10 +34,16 @@ class Matrices(NamedTuple):
 
 @dataclass(frozen=True)
 class Stored:
-    """A view `[..., N, K]` of the tensor `name` in its file. bfloat16 comes as its bits."""
+    """A view `[..., N, K]` of the tensor `name`. bfloat16 comes as its bits."""
 
     name: str
     values: Matrices | NDArray[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if isinstance(self.values, Matrices):
+            return (*self.values.codes.shape[:-1], 2 * self.values.codes.shape[-1])
+        return self.values.shape
 
     def rows(self, index: Any) -> "Stored":
         values = self.values

@@ -54,7 +54,7 @@ def largest_magnitude(name: str, floats: NDArray[Any]) -> np.float32:
     bits = max(int(signed.max()) & magnitude, int(unsigned.max()) & magnitude)
     largest = np.float32(as_float32(np.array(bits, unsigned.dtype).view(floats.dtype)))
     if not np.isfinite(largest):
-        raise CheckpointError(f"{name} holds {largest}")
+        raise CheckpointError(f"{name} holds NaN or infinity")
     return largest
 
 

@@ -7,7 +7,6 @@ from paddle import Tensor
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.functional._arguments import as_int, dtype_name
-from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 from paddle_moe_ops.nn import stacks
 from paddle_moe_ops.nn.packed_layer import PackedLayer, State
 
@@ -23,9 +22,7 @@ class NVFP4Experts(PackedLayer[F.PackedExperts]):
 
     def __init__(self, hidden_size: int, intermediate_size: int, num_experts: int) -> None:
         super().__init__()
-        for name, size in (("hidden_size", hidden_size), ("intermediate_size", intermediate_size)):
-            if as_int(name, size) <= 0 or size % BLOCK_SIZE:
-                raise ValueError(f"{name} must be a positive multiple of 16, but is {size}")
+        stacks.require_sizes(hidden_size, intermediate_size)
         if as_int("num_experts", num_experts) <= 0:
             raise ValueError(f"num_experts must be positive, but is {num_experts}")
         self.hidden_size = hidden_size
@@ -54,7 +51,7 @@ class NVFP4Experts(PackedLayer[F.PackedExperts]):
             stacks.require_like(name, state[name], blank)
         gate, up, down = (
             F.NVFP4Tensor(*(self._upload(state[key]) for key in stacks.keys(projection)))
-            for projection in stacks.PROJECTIONS
+            for projection in stacks.PROJECTIONS.values()
         )
         return F.pack_experts(gate, up, down)
 

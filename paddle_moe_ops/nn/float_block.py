@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
+from paddle_moe_ops.checkpoint.families import Role
+from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE, Stored
+from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
 from paddle_moe_ops.nn import float_weights as floats
-from paddle_moe_ops.nn.float_weights import Quantized, Stack, Upload, Weight
+from paddle_moe_ops.nn.float_weights import Stack, Weight
 from paddle_moe_ops.nn.stacks import PROJECTIONS
 
 
@@ -22,26 +25,25 @@ class FloatBlock:
         bias: Tensor | None,
     ) -> None:
         self.router = np.ascontiguousarray(floats.read("router", router, ("H", "E")).T)
-        floats.require_finite("router", self.router)
+        largest_magnitude("router", self.router)
         self._count, self._hidden = self.router.shape
         self._width = floats.width_of("gate_proj", gate, self._count, self._hidden)
         self._routed = dict(zip(PROJECTIONS, (gate, up, down), strict=True))
         self.bias = None
         if bias is not None:
-            self.bias = floats.as_float32(floats.read("correction_bias", bias, (self._count,)))
-            floats.require_finite("correction_bias", self.bias)
-        self._shared: dict[str, Weight] = {}
-        self._num_shared = 0
+            self.bias = as_float32(floats.read("correction_bias", bias, (self._count,)))
+            largest_magnitude("correction_bias", self.bias)
+        self._shared: dict[Role, Weight] = {}
+        self._shared_width = 0
         if shared is not None:
             if not isinstance(shared, Sequence) or len(shared) != len(PROJECTIONS):
                 raise TypeError("shared_experts must be a tuple of three: gate, up and down")
             self._shared = dict(zip(PROJECTIONS, shared, strict=True))
             name = "shared_experts' gate_proj"
-            width = floats.values_of(name, shared[0], (self._hidden, "S * I")).shape[1]
-            self._num_shared, rest = divmod(width, self._width)
-            if rest:
+            self._shared_width = floats.values_of(name, shared[0], (self._hidden, "N")).shape[1]
+            if self._shared_width % BLOCK_SIZE:
                 raise ValueError(
-                    f"shared_experts must be a multiple of I = {self._width} wide, but is {width}"
+                    f"shared_experts must be a multiple of 16 wide, but is {self._shared_width}"
                 )
 
     @property
@@ -51,22 +53,19 @@ class FloatBlock:
             "hidden_size": self._hidden,
             "intermediate_size": self._width,
             "num_experts": self._count,
-            "num_shared_experts": self._num_shared,
+            "num_shared_experts": -(-self._shared_width // self._width),
             "correction_bias": self.bias is not None,
         }
 
-    def projection(self, name: str, upload: Upload) -> Quantized:
-        """The stack of one of `PROJECTIONS`: the routed experts, then the shared."""
-        is_down = name == "down_proj"
+    def routed(self, role: Role) -> list[Stored]:
+        shape = self._shape(role, self._width)
+        return floats.matrices_of(PROJECTIONS[role], self._routed[role], self._count, *shape)
 
-        def shape(width: int) -> tuple[int, int]:
-            return (width, self._hidden) if is_down else (self._hidden, width)
+    def shared(self, role: Role) -> Stored | None:
+        if not self._shared:
+            return None
+        name, shape = f"shared_experts' {PROJECTIONS[role]}", self._shape(role, self._shared_width)
+        return Stored(name, floats.read(name, self._shared[role], shape).T)
 
-        matrices = floats.matrices_of(name, self._routed[name], self._count, *shape(self._width))
-        experts = floats.quantize_each(name, matrices, upload)
-        if self._shared:
-            label = f"shared_experts' {name}"
-            whole = floats.read(label, self._shared[name], shape(self._num_shared * self._width))
-            quantized = floats.quantize(label, whole, upload)
-            experts += floats.split(quantized, self._num_shared, axis=int(is_down))
-        return floats.stacked(experts)
+    def _shape(self, role: Role, width: int) -> tuple[int, int]:
+        return (width, self._hidden) if role == "down" else (self._hidden, width)

@@ -1,28 +1,22 @@
-"""Quantizing the weights of Paddle's float layers, which are `[in, out]`.
+"""Reading the weights of Paddle's float layers, which are `[in, out]`.
 
 They are sliced and transposed on the host. So the device holds one more matrix at a time, and
 needs none of Paddle's kernels, which not every build has for every GPU.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from paddle_moe_ops import functional as F
 from paddle_moe_ops.checkpoint import BFLOAT16_BITS
+from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.functional._arguments import dtype_name
-from paddle_moe_ops.nn.stacks import to_host
 
 Weight: TypeAlias = "paddle.nn.Linear | paddle.Tensor | NDArray[Any]"
 Stack: TypeAlias = "paddle.Tensor | NDArray[Any] | Sequence[Weight]"
-Quantized = tuple[NDArray[Any], ...]  # the arguments of `NVFP4Tensor`, on the host
-Upload = Callable[[NDArray[Any]], paddle.Tensor]
-
-_BFLOAT16_INFINITY = 0x7F80
-_STRIP = 16
 
 
 def values_of(name: str, weight: Any, shape: Sequence[int | str]) -> Any:
@@ -60,21 +54,6 @@ def read(name: str, weight: Weight, shape: Sequence[int | str]) -> NDArray[Any]:
     return array.view(BFLOAT16_BITS) if array.dtype.name == "bfloat16" else array
 
 
-def require_finite(name: str, array: NDArray[Any]) -> None:
-    if array.dtype == BFLOAT16_BITS:
-        finite = (array & 0x7FFF).max() < _BFLOAT16_INFINITY
-    else:
-        finite = np.isfinite(array).all()
-    if not finite:
-        raise ValueError(f"{name} holds NaN or infinity")
-
-
-def as_float32(array: NDArray[Any]) -> NDArray[np.float32]:
-    if array.dtype == BFLOAT16_BITS:
-        return (array.astype(np.uint32) << 16).view(np.float32)
-    return array.astype(np.float32)
-
-
 def _is_list(name: str, stack: Stack, count: int) -> bool:
     is_list = isinstance(stack, (Sequence, paddle.nn.LayerList))
     if is_list and len(stack) != count:
@@ -89,39 +68,16 @@ def width_of(name: str, stack: Stack, count: int, rows: int) -> int:
     return int(values_of(name, stack, (count, rows, "I")).shape[-1])
 
 
-def matrices_of(name: str, stack: Stack, count: int, *shape: int) -> Iterator[NDArray[Any]]:
-    """Read the matrices of a stacked tensor, or of a list, in turn."""
+def stored(name: str, array: NDArray[Any]) -> list[Stored]:
+    """A matrix, or those of a stack, as checkpoints have them: `[out, in]`."""
+    if array.ndim == 2:
+        return [Stored(name, array.T)]
+    return [Stored(f"{name}[{index}]", matrix.T) for index, matrix in enumerate(array)]
+
+
+def matrices_of(name: str, stack: Stack, count: int, *shape: int) -> list[Stored]:
+    """Read the matrices of a stacked tensor, or of a list."""
     if not _is_list(name, stack, count):
-        yield from read(name, stack, (count, *shape))
-        return
-    for index, weight in enumerate(stack):
-        yield read(f"{name}[{index}]", weight, shape)
-
-
-def _transposed(matrix: NDArray[Any]) -> NDArray[Any]:
-    """In strips that stay in the cache: NumPy's own copy is up to 8 times slower."""
-    out = np.empty(matrix.shape[::-1], matrix.dtype)
-    for row in range(0, len(matrix), _STRIP):
-        out[:, row : row + _STRIP] = matrix[row : row + _STRIP].T
-    return out
-
-
-def quantize(name: str, matrix: NDArray[Any], upload: Upload) -> Quantized:
-    """`[K, N]` to the checkpoint's `[N, K]`, with a global scale of its own."""
-    require_finite(name, matrix)
-    return to_host(F.nvfp4_quantize(upload(_transposed(matrix))))
-
-
-def quantize_each(name: str, matrices: Iterable[NDArray[Any]], upload: Upload) -> list[Quantized]:
-    return [quantize(f"{name}[{i}]", matrix, upload) for i, matrix in enumerate(matrices)]
-
-
-def split(matrix: Quantized, parts: int, axis: int) -> list[Quantized]:
-    """Equal slices, which keep the whole's global scale."""
-    codes, scales, global_scale = matrix
-    slices = zip(np.split(codes, parts, axis), np.split(scales, parts, axis), strict=True)
-    return [(*arrays, global_scale) for arrays in slices]
-
-
-def stacked(matrices: Iterable[Quantized]) -> Quantized:
-    return tuple(np.stack(arrays) for arrays in zip(*matrices, strict=True))
+        return stored(name, read(name, stack, (count, *shape)))
+    labelled = {f"{name}[{index}]": weight for index, weight in enumerate(stack)}
+    return [Stored(label, read(label, weight, shape).T) for label, weight in labelled.items()]

@@ -13,11 +13,11 @@ from paddle import Tensor
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.checkpoint import BFLOAT16_BITS, Checkpoint, MoEConfig
 from paddle_moe_ops.checkpoint.families import Role
-from paddle_moe_ops.checkpoint.load import load_stack, require_runnable
+from paddle_moe_ops.checkpoint.load import require_runnable, stack_of
 from paddle_moe_ops.checkpoint.reader import MoEReader
+from paddle_moe_ops.distributed import TensorParallel
 from paddle_moe_ops.functional._arguments import as_int
 from paddle_moe_ops.functional.pack import require_activation
-from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 from paddle_moe_ops.nn import stacks
 from paddle_moe_ops.nn.float_block import FloatBlock
 from paddle_moe_ops.nn.float_weights import Stack, Weight
@@ -26,9 +26,6 @@ from paddle_moe_ops.nn.stacks import PROJECTIONS
 
 _ROUTER, _BIAS = "gate.weight", "gate.e_score_correction_bias"
 _EXPERTS = "experts."
-
-
-_ROLES: dict[str, Role] = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 
 
 class _Weights(NamedTuple):
@@ -50,6 +47,9 @@ class NVFP4MoE(PackedLayer[_Weights]):
         num_shared_experts: how many more experts every token visits.
         correction_bias: whether the router has one.
         precision: "w4a16", which keeps 16-bit activations and is exact in the weights.
+        tp_group: a `paddle.distributed` group that splits each expert's intermediate channels.
+            Its ranks must call the block together, on the same tokens, and all get the result.
+            The sizes above are the whole block's; the state dict is this rank's share.
 
     The other arguments are those of `pack_experts` and `moe_route`.
     """
@@ -70,13 +70,12 @@ class NVFP4MoE(PackedLayer[_Weights]):
         renormalize: bool = True,
         routed_scaling_factor: float = 1.0,
         precision: str = "w4a16",
+        tp_group: Any = None,
     ) -> None:
         super().__init__()
         if precision != "w4a16":
             raise ValueError(f"precision must be 'w4a16', but is {precision!r}")
-        for name, size in (("hidden_size", hidden_size), ("intermediate_size", intermediate_size)):
-            if as_int(name, size) <= 0 or size % BLOCK_SIZE:
-                raise ValueError(f"{name} must be a positive multiple of 16, but is {size}")
+        stacks.require_sizes(hidden_size, intermediate_size)
         if not 0 < as_int("top_k", top_k) <= as_int("num_experts", num_experts):
             raise ValueError(f"top_k must be 1 to num_experts = {num_experts}, but is {top_k}")
         if as_int("num_shared_experts", num_shared_experts) < 0:
@@ -85,6 +84,8 @@ class NVFP4MoE(PackedLayer[_Weights]):
             )
         require_activation(activation)
         self.precision = precision
+        self._parallel = None if tp_group is None else TensorParallel(tp_group, intermediate_size)
+        self._share = self._parallel.share if self._parallel else range(intermediate_size)
         self.config = MoEConfig(
             hidden_size=hidden_size,
             intermediate_size=intermediate_size,
@@ -121,14 +122,12 @@ class NVFP4MoE(PackedLayer[_Weights]):
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
-        if tp_group is not None or ep_group is not None:
-            raise ValueError("tp_group and ep_group must be None: a block runs on one device")
+        if ep_group is not None:
+            raise ValueError("ep_group must be None: there is no expert parallelism")
         reader = MoEReader(Checkpoint(folder_or_hub_id), layer)
         require_runnable(reader)
-        block = cls(**asdict(reader.config), precision=precision)
-        block._packed = block._assemble(
-            reader.router(), reader.correction_bias(), lambda name: load_stack(reader, _ROLES[name])
-        )
+        block = cls(**asdict(reader.config), precision=precision, tp_group=tp_group)
+        block._load(reader.router(), reader.correction_bias(), reader)
         return block
 
     @classmethod
@@ -154,15 +153,13 @@ class NVFP4MoE(PackedLayer[_Weights]):
             up_proj: the same.
             down_proj: a list of E matrices `[I, H]`, or one tensor `[E, I, H]`.
             top_k: how many routed experts a token visits.
-            shared_experts: gate, up and down of an MLP whose width is a multiple of I.
+            shared_experts: gate, up and down of an MLP whose width is a multiple of 16.
             correction_bias: the router's, `[E]`.
             options: the constructor's other keywords.
         """
         weights = FloatBlock(router, gate_proj, up_proj, down_proj, shared_experts, correction_bias)
         block = cls(**weights.sizes, top_k=top_k, **options)
-        block._packed = block._assemble(
-            weights.router, weights.bias, lambda name: weights.projection(name, block._upload)
-        )
+        block._load(weights.router, weights.bias, weights)
         return block
 
     @property
@@ -189,7 +186,8 @@ class NVFP4MoE(PackedLayer[_Weights]):
 
     def forward(self, x: Tensor) -> Tensor:
         router, bias, experts = self._weights()
-        return F.fused_moe(x, experts, *self._choose(F.router_logits(x, router), bias))
+        out = F.fused_moe(x, experts, *self._choose(F.router_logits(x, router), bias))
+        return out if self._parallel is None else self._parallel.all_reduce(out)
 
     def extra_repr(self) -> str:
         c = self.config
@@ -199,11 +197,20 @@ class NVFP4MoE(PackedLayer[_Weights]):
             f"num_shared_experts={c.num_shared_experts}, precision={self.precision}"
         )
 
+    def _load(
+        self, router: NDArray[Any], bias: NDArray[Any] | None, source: MoEReader | FloatBlock
+    ) -> None:
+        self._packed = self._assemble(
+            router,
+            bias,
+            lambda role: stack_of(role, source.routed(role), source.shared(role), self._share),
+        )
+
     def _assemble(
         self,
         router: NDArray[Any],
         bias: NDArray[Any] | None,
-        projection: Callable[[str], Iterable[NDArray[Any]]],
+        projection: Callable[[Role], Iterable[NDArray[Any]]],
     ) -> _Weights:
         # One at a time, so that the host holds a single stack.
         gate, up, down = (F.NVFP4Tensor(*map(self._upload, projection(p))) for p in PROJECTIONS)
@@ -219,7 +226,7 @@ class NVFP4MoE(PackedLayer[_Weights]):
         if c.correction_bias:
             state[_BIAS] = np.zeros(c.num_experts, np.float32)
         count = c.num_experts + c.num_shared_experts
-        blank = stacks.blank(count, c.hidden_size, c.intermediate_size)
+        blank = stacks.blank(count, c.hidden_size, len(self._share))
         return state | stacks.named(_EXPERTS, blank)
 
     def _pack(self, state: State) -> _Weights:
@@ -231,7 +238,7 @@ class NVFP4MoE(PackedLayer[_Weights]):
         return self._assemble(
             state[_ROUTER],
             state.get(_BIAS),
-            lambda projection: [state[key] for key in stacks.keys(_EXPERTS + projection)],
+            lambda role: [state[key] for key in stacks.keys(_EXPERTS + PROJECTIONS[role])],
         )
 
     def _unpack(self, weights: _Weights) -> State:

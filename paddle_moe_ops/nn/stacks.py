@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops.checkpoint.families import Role
+from paddle_moe_ops.functional._arguments import as_int
 from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 from paddle_moe_ops.nn.packed_layer import State
 
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+PROJECTIONS: dict[Role, str] = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
 
 def keys(module: str) -> list[str]:
@@ -18,14 +20,16 @@ def keys(module: str) -> list[str]:
     return [f"{module}.weight{suffix}" for suffix in ("", "_scale", "_scale_2")]
 
 
-def to_host(q: F.NVFP4Tensor) -> tuple[NDArray[Any], ...]:
-    return q.codes.numpy(), q.scales.numpy(), q.global_scale.numpy()
+def require_sizes(hidden_size: int, intermediate_size: int) -> None:
+    for name, size in (("hidden_size", hidden_size), ("intermediate_size", intermediate_size)):
+        if as_int(name, size) <= 0 or size % BLOCK_SIZE:
+            raise ValueError(f"{name} must be a positive multiple of 16, but is {size}")
 
 
 def named(prefix: str, stacks: Iterable[Iterable[NDArray[Any]]]) -> State:
     """The entries for the arrays of gate, up and down."""
     state: State = {}
-    for projection, arrays in zip(PROJECTIONS, stacks, strict=True):
+    for projection, arrays in zip(PROJECTIONS.values(), stacks, strict=True):
         state.update(zip(keys(prefix + projection), arrays, strict=True))
     return state
 
@@ -39,7 +43,7 @@ def blank(count: int, hidden: int, intermediate: int) -> Iterator[tuple[NDArray[
 def unpacked(experts: F.PackedExperts) -> Iterator[tuple[NDArray[Any], ...]]:
     for q in experts.unpack():
         assert q is not None
-        yield to_host(q)
+        yield q.codes.numpy(), q.scales.numpy(), q.global_scale.numpy()
 
 
 def require_like(name: str, array: NDArray[Any], blank: NDArray[Any]) -> None:

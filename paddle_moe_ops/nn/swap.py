@@ -1,15 +1,15 @@
 """NVFP4 experts for the models of PaddleFormers, whose classes are known here by name alone."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle.nn import Layer
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops.checkpoint.load import stack_of
+from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.functional._arguments import require_type
 from paddle_moe_ops.nn import float_weights as floats
 from paddle_moe_ops.nn import stacks
@@ -175,23 +175,15 @@ def _halves(fused: _Source) -> tuple[_Source, _Source]:
     return fused._replace(columns=slice(width)), fused._replace(columns=slice(width, None))
 
 
-def _matrices(prefix: str, sources: list[_Source]) -> Iterator[tuple[str, NDArray[Any]]]:
-    for name, weight, columns in sources:
-        values = weight.numpy()[..., columns]
-        if values.ndim == 2:
-            yield prefix + name, values
-        else:
-            yield from ((f"{prefix}{name}[{i}]", matrix) for i, matrix in enumerate(values))
-
-
 def _quantized(plan: _Plan) -> State:
-    quantize = partial(floats.quantize, upload=plan.replacement._upload)
     prefix = f"{plan.name}." if plan.name else ""
-    projections = (
-        floats.stacked(quantize(*matrix) for matrix in _matrices(prefix, sources))
-        for sources in plan.sources
-    )
-    return stacks.named("", projections)
+
+    def matrices(sources: list[_Source]) -> Iterator[Stored]:
+        for name, weight, columns in sources:
+            yield from floats.stored(prefix + name, weight.numpy()[..., columns])
+
+    projections = zip(stacks.PROJECTIONS, plan.sources, strict=True)
+    return stacks.named("", (stack_of(role, [*matrices(sources)]) for role, sources in projections))
 
 
 def _install(plan: _Plan, state: State) -> None:

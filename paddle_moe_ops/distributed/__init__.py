@@ -1,0 +1,5 @@
+"""Splitting an MoE block among the ranks of a `paddle.distributed` group."""
+
+from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
+
+__all__ = ["TensorParallel"]

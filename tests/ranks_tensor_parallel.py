@@ -1,0 +1,66 @@
+"""One rank of the tensor-parallel test. test_distributed.py starts it, and so can you:
+
+PYTHONPATH=. python -m paddle.distributed.launch --gpus 0,1 tests/ranks_tensor_parallel.py
+"""
+
+import copy
+from dataclasses import asdict
+
+import numpy as np
+import paddle
+import pytest
+from files import CHECKPOINTS, expected_of
+from tensors import HALF_TYPES, assert_close, floats, tensor
+
+from paddle_moe_ops.nn import NVFP4MoE
+
+
+def check_against_transformers(group):
+    # I = 192 is 12 blocks, which 8 ranks split unevenly. DeepSeek has a shared expert.
+    for name in ("qwen3_moe_modelopt_i192_split", "deepseek_v3_modelopt", "qwen3_moe_ct"):
+        layer, expected = expected_of(name)
+        block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, tp_group=group)
+        assert block.experts.intermediate_size < block.config.intermediate_size
+        for dtype in HALF_TYPES:
+            assert_close(block(tensor(expected["x"], dtype)), expected["out"], dtype)
+        assert block(tensor(expected["x"][:0], "bfloat16")).shape[0] == 0
+
+        fresh = NVFP4MoE(**asdict(block.config), tp_group=group)
+        fresh.set_state_dict(copy.deepcopy(block).state_dict())
+        assert_close(fresh(tensor(expected["x"], "bfloat16")), expected["out"], "bfloat16")
+
+
+def check_an_uneven_split_of_floats(group):
+    """11 blocks, and a shared MLP one and a half experts wide, against a single rank."""
+    rng = np.random.default_rng(0)
+    router, x = rng.normal(size=(2, 64, 4)).astype("f")
+    gate, up, down = rng.normal(scale=0.1, size=(3, 4, 64, 176)).astype("f")
+    shared = rng.normal(scale=0.1, size=(3, 64, 272)).astype("f")
+    whole, part = (
+        NVFP4MoE.from_float(
+            router,
+            gate,
+            up,
+            down.swapaxes(1, 2),
+            2,
+            shared_experts=(shared[0], shared[1], shared[2].T),
+            tp_group=ranks,
+        )
+        for ranks in (None, group)
+    )
+    x = tensor(x.T, "bfloat16")
+    assert_close(part(x), floats(whole(x)), "bfloat16")
+
+
+def check_refusals(group):
+    with pytest.raises(ValueError, match=f"{group.nranks} ranks, but .* 16 has only 1 blocks"):
+        NVFP4MoE(32, 16, 4, 2, tp_group=group)
+    with pytest.raises(TypeError, match="tp_group must be of type Group, but is int"):
+        NVFP4MoE(32, 16, 4, 2, tp_group=2)
+
+
+if __name__ == "__main__":
+    world = paddle.distributed.init_parallel_env()
+    for check in (check_against_transformers, check_an_uneven_split_of_floats, check_refusals):
+        check(world)
+    print(f"rank {world.rank} of {world.nranks} passed")
