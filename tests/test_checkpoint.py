@@ -24,7 +24,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tensors import assert_close, tensor
 
-from paddle_moe_ops.checkpoint import CheckpointError
+from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError
 from paddle_moe_ops.nn import NVFP4MoE
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -72,6 +72,7 @@ def test_configs_in_capitals(tmp_path, name):
         (None, {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}),
         ({"quant_algo": "W4A16_NVFP4"}, None),
         ({"quantization": {"quant_algo": "NVFP4"}}, {"quant_method": "fp8"}),
+        (None, {"quantization": {"quant_algo": "NVFP4"}}),
         (None, None),
     ],
 )
@@ -114,6 +115,8 @@ def test_a_hub_id_fetches_only_the_shards_of_its_layer(monkeypatch):
 
     def download(repository, file):
         assert repository == "owner/model"
+        if not (SHARDED / file).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(file)
         fetched.append(file)
         return str(SHARDED / file)
 
@@ -149,6 +152,43 @@ def test_no_such_folder(tmp_path):
     assert_refused(tmp_path, "config.json is missing")
 
 
+def test_a_hub_that_fails(monkeypatch):
+    def download(repository, file):
+        raise RuntimeError("connection lost")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert_refused("owner/model", "did not give its config.json: connection lost")
+
+
+def test_a_single_file_beside_stale_shards(folder):
+    reshard(folder, 2)
+    (folder / WEIGHTS).symlink_to(DEEPSEEK / WEIGHTS)
+    assert_refused(folder, "has both model.safetensors and an index of other files")
+
+
+def test_rotations_load_only_if_they_are_folded_into_the_weights(tmp_path):
+    folder = copy_of("deepseek_v3_ct", tmp_path)
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+
+    def rotate(*locations):
+        group = {"type": "hadamard", "apply": [{"location": place} for place in locations]}
+        transforms = {"transform_config": {"config_groups": {"v": group}}}
+        edit(folder / "config.json", quantization_config=settings | transforms)
+
+    rotate("weight_output", "weight_input")
+    assert_loads(folder, CHECKPOINTS / "deepseek_v3_ct")
+    rotate("weight_input", "input")
+    assert_refused(folder, "rotates activations")
+
+
+def test_one_checkpoint_serves_many_layers():
+    checkpoint, expected = Checkpoint(SHARDED), np.load(SHARDED / "expected.npz")
+    assert checkpoint.moe_layers() == [0, 1]
+    for layer in (0, 1):
+        out = NVFP4MoE.from_pretrained(checkpoint, layer)(tensor(expected["x"]))
+        assert_close(out, expected[f"layer{layer}.out"], "float32")
+
+
 def test_pickled_weights_are_not_opened(folder):
     (folder / WEIGHTS).rename(folder / "pytorch_model.bin")
     assert_refused(folder, "pickled weights are not read")
@@ -169,6 +209,8 @@ def test_pickled_weights_are_not_opened(folder):
         ),
         ({"n_routed_experts": 2**30}, "experts.16.gate_proj.weight is missing"),
         ({"hidden_size": 250}, "hidden_size = 250, but NVFP4 needs a positive multiple of 16"),
+        ({"moe_k": 2}, "num_experts_per_tok and moe_k, and they differ"),
+        ({"quantization_config": {"group_size": 16}}, "have no quant_algo"),
         ({"n_group": 3}, "2 of 3 groups .* does not fit 16 experts"),
         ({"num_experts_per_tok": 9}, "sends a token to 9 of 8 experts"),
         ({"hidden_act": "gelu"}, "needs the activation 'gelu'"),
@@ -264,13 +306,14 @@ def test_what_was_left_in_floats_is_not_quantized(folder):
     ("file", "message"),
     [
         ("absent.safetensors", "absent.safetensors is missing"),
-        ("../copy/model.safetensors", "outside its folder"),
+        ("../copy/part.safetensors", "outside its folder"),
         (str(DEEPSEEK / "model.safetensors"), "outside its folder"),
     ],
     ids=["absent", "parent", "absolute"],
 )
 def test_an_index_that_names_a_wrong_shard(folder, file, message):
-    index = {"weight_map": dict.fromkeys(read_tensors(folder / WEIGHTS), file)}
+    part = (folder / WEIGHTS).rename(folder / "part.safetensors")
+    index = {"weight_map": dict.fromkeys(read_tensors(part), file)}
     (folder / INDEX).write_text(json.dumps(index))
     assert_refused(folder, message)
 

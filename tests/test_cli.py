@@ -21,9 +21,10 @@ def command(capsys):
         status = main(list(map(str, arguments)))
         return status, "".join(capsys.readouterr())
 
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {request: signal.getsignal(request) for request in (signal.SIGTERM, signal.SIGHUP)}
     yield run
-    signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
+    for request, handler in handlers.items():
+        signal.signal(request, handler or signal.SIG_DFL)
 
 
 def without_paddle(*arguments):

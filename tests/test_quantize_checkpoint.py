@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from files import (
     WEIGHTS,
     altered,
     copy_of,
+    edit,
     expected_of,
     read_tensors,
     reshard,
@@ -55,12 +57,19 @@ def test_experts_equal_modelopts_export_and_the_rest_is_copied(device, tmp_path,
     assert (out / INDEX).exists() == (shards > 1)
 
 
-def test_the_result_loads_and_says_what_it_is(cpu, tmp_path):
+def test_the_result_loads_and_says_what_it_is(cpu, tmp_path, caplog):
     source, out = copy_of(ERNIE, tmp_path), tmp_path / "new" / "out"
     with altered(source) as tensors:
         tensors["model.position_ids"] = np.arange(3)
         tensors["model.empty"] = np.zeros((0, 4), "f")
+        tensors["mtp.experts.down_proj"] = np.ones((2, 16, 16), "f")
     reshard(source, 2)
+    listed = json.loads((source / INDEX).read_text())["weight_map"]
+    del listed["model.position_ids"]
+    edit(source / INDEX, weight_map=listed)
+    for file in ("templates/tool.jinja", ".git/HEAD"):
+        (source / file).parent.mkdir()
+        (source / file).write_text("text")
     (source / "tokenizer.json").write_text("{}")
     (source / "pytorch_model.bin").write_text("the same weights again")
     quantize_checkpoint(source, out)
@@ -69,7 +78,9 @@ def test_the_result_loads_and_says_what_it_is(cpu, tmp_path):
     y = NVFP4MoE.from_pretrained(out, layer)(tensor(expected["x"])).numpy()
     assert 0.05 < relative_error(y, expected["out"]) < 0.25
     assert (out / "tokenizer.json").read_text() == "{}"
-    assert not (out / "pytorch_model.bin").exists()
+    assert (out / "templates/tool.jinja").read_text() == "text"
+    assert not any((out / file).exists() for file in ("pytorch_model.bin", ".git", ".incomplete"))
+    assert "not the model's shards: pytorch_model.bin" in caplog.text
     np.testing.assert_array_equal(all_tensors(out)["model.position_ids"], [0, 1, 2])
     index = json.loads((out / INDEX).read_text())
     assert all(name in read_tensors(out / file) for name, file in index["weight_map"].items())
@@ -85,6 +96,7 @@ def test_the_result_loads_and_says_what_it_is(cpu, tmp_path):
         "lm_head",
         *dense,
         "model.layers.1.mlp.gate",
+        "mtp.experts",
     ]
 
 
@@ -130,8 +142,7 @@ def test_a_failure_leaves_nothing_behind(cpu, tmp_path, monkeypatch, failure, go
 
     def fsync(descriptor):
         # A kill at this moment would leave nothing that loads, either.
-        assert not (tmp_path / "out").exists()
-        assert good_files == 4 or not list(tmp_path.glob("out*/**/config.json"))
+        assert [path.name for path in (tmp_path / "out").iterdir()] == [".incomplete"]
         if len(synced) == good_files:
             raise failure
         synced.append(descriptor)
@@ -141,6 +152,12 @@ def test_a_failure_leaves_nothing_behind(cpu, tmp_path, monkeypatch, failure, go
         quantize_checkpoint(source, tmp_path / "out")
     assert contents(tmp_path) == before
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_an_existing_folder_is_filled_not_replaced(cpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    quantize_checkpoint(CHECKPOINTS / ERNIE, ".")
+    assert Path("config.json").is_file()
 
 
 def test_refusals(cpu, tmp_path):
@@ -156,5 +173,9 @@ def test_refusals(cpu, tmp_path):
     with altered(source) as tensors:
         tensors[name][3, 4] = -np.inf
     with pytest.raises(CheckpointError, match=f"{name} holds NaN or infinity"):
+        quantize_checkpoint(source, tmp_path / "out")
+    with altered(source) as tensors:
+        del tensors["model.layers.1.mlp.gate.weight"]
+    with pytest.raises(CheckpointError, match=r"gate\.weight is missing"):
         quantize_checkpoint(source, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [source]

@@ -79,6 +79,9 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         shared_width = (
             _width(config, key) if key.endswith("size") else heeded(key, 0) * intermediate
         )
+    top_k = _value(config, int, "num_experts_per_tok", "moe_k")
+    if config.get("moe_k") not in (None, top_k):
+        raise CheckpointError("config.json has num_experts_per_tok and moe_k, and they differ")
     heeds_norm = "norm_topk_prob" in family.defaults
     moe = MoEConfig(
         hidden_size=_width(config, "hidden_size"),
@@ -86,7 +89,7 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         num_experts=_value(
             config, int, "n_routed_experts", "moe_num_experts", "num_experts", "num_local_experts"
         ),
-        top_k=_value(config, int, "moe_k", "num_experts_per_tok"),
+        top_k=top_k,
         num_shared_experts=-(-shared_width // intermediate),
         activation=family.activation or _activation(config),
         scoring=family.scoring,

@@ -9,6 +9,7 @@ from typing import Any
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HIDDEN_FOLDER = re.compile(r"(^|/)\.[^/]*/")
 
 
 class Folder:
@@ -36,16 +37,18 @@ class Folder:
         raise CheckpointError(f"{file} is missing from {self.name}")
 
     def files(self) -> list[str]:
-        """The names of those at its top."""
+        """Relative names, without those in hidden folders such as .git."""
         if self._is_local:
-            return sorted(path.name for path in Path(self.name).iterdir() if path.is_file())
-        from huggingface_hub import model_info
+            paths = (path for path in Path(self.name).rglob("*") if path.is_file())
+            names = [path.relative_to(self.name).as_posix() for path in paths]
+        else:
+            from huggingface_hub import model_info
 
-        try:
-            listed = model_info(self.name).siblings or []
-        except OSError as error:
-            raise CheckpointError(f"Hugging Face did not list {self.name}: {error}") from error
-        return sorted(file.rfilename for file in listed if "/" not in file.rfilename)
+            try:
+                names = [file.rfilename for file in model_info(self.name).siblings or []]
+            except Exception as error:  # as in _download
+                raise CheckpointError(f"Hugging Face did not list {self.name}: {error}") from error
+        return sorted(name for name in names if not _HIDDEN_FOLDER.search(name))
 
     def read_json(self, file: str) -> dict[str, Any]:
         path = self.path(file)
@@ -65,7 +68,7 @@ class Folder:
 
         try:
             return Path(hf_hub_download(self.name, file))
-        except (EntryNotFoundError, OSError) as error:
+        except Exception as error:  # its errors have no common base, and vary with its HTTP client
             # Offline, a file that is absent looks like one that was never fetched.
             if isinstance(error, EntryNotFoundError) and file != "config.json":
                 return None

@@ -32,9 +32,10 @@ class Format:
         declared = own.get("quantization_config") or own.get("compression_config")
         # This file wins: a config.json beside it may still describe the model before quantization.
         if folder.find(QUANT_CONFIG):
-            file = section(folder.read_json(QUANT_CONFIG), QUANT_CONFIG)
-            declared = file.get("quantization", file)
-        settings = section(declared, f"the quantization settings of {folder.name}")
+            declared = folder.read_json(QUANT_CONFIG)
+        title = f"the quantization settings of {folder.name}"
+        settings = section(declared, title)
+        settings = section(settings.get("quantization", settings), title)
         method = str(settings.get("quant_method") or "modelopt")
         if not settings:
             self.name = None
@@ -52,7 +53,9 @@ class Format:
                 _require_algorithm(module, section(settings, f"the entry of {module}"))
 
     def _modelopt(self, settings: dict[str, Any]) -> str:
-        algorithm = str(settings.get("quant_algo") or settings.get("moe_quant_algo")).upper()
+        algorithm = str(settings.get("quant_algo") or settings.get("moe_quant_algo") or "").upper()
+        if not algorithm:
+            raise CheckpointError(f"the quantization settings of {self._source} have no quant_algo")
         if algorithm == "MIXED_PRECISION":
             self._modules = section(
                 settings.get("quantized_layers"), f"quantized_layers of {self._source}"
@@ -70,7 +73,22 @@ class Format:
         if _COMPRESSED_FORMAT not in formats:
             found = " and ".join(sorted(formats))
             raise CheckpointError(f"{self._source} is compressed-tensors' {found}; {_READABLE}")
+        # A rotation's tensor is stored once, perhaps far from the experts whose input it changes.
+        if _applies_at_run_time(settings.get("transform_config")):
+            raise CheckpointError(
+                f"{self._source} rotates activations (transform_config), which is not supported"
+            )
         return "compressed-tensors NVFP4"
+
+
+def _applies_at_run_time(transforms: object) -> bool:
+    """Whether one is at a module's input or output. The others are folded into the weights."""
+    if isinstance(transforms, dict):
+        fields = section(transforms, "transform_config")
+        if str(fields.get("location")).lower() in ("input", "output"):
+            return True
+        transforms = list(fields.values())
+    return isinstance(transforms, list) and any(map(_applies_at_run_time, transforms))
 
 
 def _require_algorithm(name: str, settings: dict[str, Any]) -> None:

@@ -4,10 +4,10 @@ As there, gate and up share a global scale: other loaders read only one of the t
 """
 
 import json
+import logging
 import math
 import os
 import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +28,7 @@ from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
 from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE, Matrices, Names, Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.checkpoint.shards import (
+    FLOATS,
     INDEX,
     SINGLE_FILE,
     Entry,
@@ -35,8 +36,9 @@ from paddle_moe_ops.checkpoint.shards import (
     write_shard,
 )
 
+_log = logging.getLogger(__name__)
 _ALGORITHM = "W4A16_NVFP4"
-_WEIGHT_FILES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".pdparams")
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".pdparams")
 
 
 @dataclass
@@ -67,8 +69,8 @@ def quantize_checkpoint(
 ) -> dict[int, LayerReport]:
     """Quantize the routed and shared experts of `source`, a folder or Hugging Face id.
 
-    Other tensors and files are copied. `destination` must be new or empty, and appears only once
-    it is complete. Works a shard at a time, on Paddle's current device.
+    Other tensors and files are copied. `destination` must be new or empty, and a failure leaves it
+    so. Works a shard at a time, on Paddle's current device.
     """
     checkpoint = Checkpoint(source)
     if checkpoint.is_quantized:
@@ -76,30 +78,55 @@ def quantize_checkpoint(
     readers = {layer: MoEReader(checkpoint, layer) for layer in checkpoint.moe_layers()}
     if not readers:
         raise CheckpointError(f"{checkpoint.folder.name} has no MoE layer")
+    for reader in readers.values():
+        reader.small_tensors()  # which are only copied, but without which the result is no use
     reports = {layer: LayerReport() for layer in readers}
+    others = _other_files(checkpoint)
     with _staged(Path(destination)) as folder:
+        for file, path in others.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / file)
         with tqdm(total=len(checkpoint.shards), unit=" tensors", disable=not progress) as bar:
             skipped = _write_shards(checkpoint, readers, reports, folder, bar)
-        for file in checkpoint.folder.files():
-            if not file.endswith(_WEIGHT_FILES) and file not in ("config.json", QUANT_CONFIG):
-                shutil.copyfile(checkpoint.folder.path(file), folder / file)
         _write_configs(checkpoint.config, skipped, folder)
     return reports
 
 
+def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:
+    """Those to copy. Weights outside the shards are mostly the same model in another format."""
+    rewritten = {"config.json", QUANT_CONFIG, INDEX, *checkpoint.shards.by_file()}
+    files = [file for file in checkpoint.folder.files() if file not in rewritten]
+    left_out = [file for file in files if file.removesuffix(".index.json").endswith(_WEIGHT_FILES)]
+    if left_out:
+        _log.warning("not copied, as they are not the model's shards: %s", ", ".join(left_out))
+    return {file: checkpoint.folder.path(file) for file in files if file not in left_out}
+
+
 @contextmanager
 def _staged(destination: Path) -> Iterator[Path]:
-    """A folder beside `destination` that takes its name at the end, or else is removed."""
-    destination = destination.resolve()
-    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+    """A folder whose files move to `destination` at the end, or else are removed.
+
+    It lies inside, since `destination` may be a mount point or the current directory.
+    """
+    is_new = not destination.exists()
+    if not is_new and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} exists: give a new or an empty folder")
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f"{destination.name}.incomplete-"
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent) as private:
-        folder = Path(private, "model")  # which, unlike its parent, has the usual permissions
-        folder.mkdir()
+    folder = destination / ".incomplete"
+    folder.mkdir(parents=True)
+    moved: list[Path] = []
+    try:
         yield folder
-        folder.replace(destination)
+        # No loader takes a folder without config.json.
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):
+            moved.append(path.rename(destination / path.name))
+    except BaseException:
+        for path in reversed(moved):
+            path.rename(folder / path.name)
+        shutil.rmtree(folder)
+        if is_new:
+            destination.rmdir()
+        raise
+    folder.rmdir()
 
 
 def _write_shards(
@@ -108,35 +135,41 @@ def _write_shards(
     reports: dict[int, LayerReport],
     folder: Path,
     bar: "tqdm[Any]",
-) -> list[str]:
+) -> set[str]:
     """Returns the modules whose matrices were only copied."""
-    shards, files = checkpoint.shards, list(checkpoint.shards.by_file().values())
+    shards, files = checkpoint.shards, checkpoint.shards.by_file()
     file_of: dict[str, str] = {}
-    total_size, skipped = 0, []
-    for number, names in enumerate(files, 1):
+    is_split, total_size, skipped = len(files) > 1, 0, set()
+    for number, (source, names) in enumerate(files.items(), 1):
         # Jobs hold views of the files. Planning again for each shard lets the others be unmapped.
         jobs = defaultdict(list)
         for layer, reader in readers.items():
             if any(name.startswith(f"{reader.block}.") for name in names):
                 for job in _jobs(reader):
                     jobs[job.source.name].append((job, reports[layer]))
-        entries: dict[str, Entry] = {}
+        entries = shards.unlisted(source)
         for name in names:
             for job, report in jobs[name]:
                 entries |= _run(job, report)
             if not jobs[name]:
                 entries[name] = shards.entry(name)
-                if name.endswith(".weight") and len(entries[name].shape) > 1:
-                    skipped.append(name.removesuffix(".weight"))
             bar.update()
-        file = f"model-{number:05}-of-{len(files):05}.safetensors" if files[1:] else SINGLE_FILE
+        skipped |= {
+            name.rpartition(".")[0] for name, e in entries.items() if _is_float_weight(name, e)
+        }
+        file = f"model-{number:05}-of-{len(files):05}.safetensors" if is_split else SINGLE_FILE
         write_shard(folder / file, entries)
         file_of |= dict.fromkeys(entries, file)
         total_size += sum(len(entry.data) for entry in entries.values())
         shards.close()
-    if files[1:]:
+    if is_split:
         _write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": file_of})
-    return sorted(skipped)
+    return skipped
+
+
+def _is_float_weight(name: str, entry: Entry) -> bool:
+    """A module's matrix, or a stack of experts."""
+    return entry.dtype in FLOATS and len(entry.shape) > (1 if name.endswith(".weight") else 2)
 
 
 def _jobs(reader: MoEReader) -> Iterator[_Job]:
@@ -188,21 +221,20 @@ def _entry(dtype: str, array: NDArray[Any]) -> Entry:
     return Entry(dtype, array.shape, array.ravel().view(np.uint8))
 
 
-def _write_configs(config: dict[str, Any], skipped: list[str], folder: Path) -> None:
+def _write_configs(config: dict[str, Any], skipped: set[str], folder: Path) -> None:
     """Loaders differ in which of the two files they read."""
     producer = {"name": "paddle_moe_ops", "version": __version__}
     common = {"quant_algo": _ALGORITHM, "group_size": BLOCK_SIZE}
-    skipped = sorted({"lm_head", *skipped})  # which has no tensor if it is tied to the embedding
-    own = common | {"kv_cache_quant_algo": None, "exclude_modules": skipped}
+    excluded = sorted({"lm_head", *skipped})  # which has no tensor if it is tied to the embedding
+    own = common | {"kv_cache_quant_algo": None, "exclude_modules": excluded}
     _write_json(folder / QUANT_CONFIG, {"producer": producer, "quantization": own})
     weights = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
     settings = common | {
         "quant_method": "modelopt",
         "config_groups": {"group_0": {"weights": weights, "targets": ["Linear"]}},
-        "ignore": skipped,
+        "ignore": excluded,
         "producer": producer,
     }
-    # Last, so that what a killed run leaves behind is no checkpoint to any loader.
     _write_json(folder / "config.json", config | {"quantization_config": settings})
 
 

@@ -53,6 +53,12 @@ class MoEReader:
     def correction_bias(self) -> NDArray[np.float32] | None:
         return self._for_each_expert(self.family.correction_bias)
 
+    def small_tensors(self) -> list[NDArray[Any]]:
+        """All but the experts' matrices."""
+        routing = (self.router(), self.router_bias(), self.correction_bias(), self.shared_gate())
+        biases = map(self.biases, self.family.projections)
+        return [array for array in (*routing, *biases) if array is not None]
+
     def routed(self, role: Role) -> list[Stored]:
         """One projection of each routed expert."""
         experts, shape = self.config.num_experts, self._shape(role, self.config.intermediate_size)

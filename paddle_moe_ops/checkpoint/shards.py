@@ -128,6 +128,11 @@ class Shards:
             files = folder.read_json(INDEX).get("weight_map")
             if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
                 raise CheckpointError(f"{INDEX} of {folder.name} has no valid weight_map")
+            if SINGLE_FILE not in files.values() and folder.find(SINGLE_FILE):
+                raise CheckpointError(
+                    f"{folder.name} has both {SINGLE_FILE} and an index of other files, and "
+                    "loaders differ in which they read: remove the stale one"
+                )
             self._file_of: dict[str, str] = files
         elif folder.find(SINGLE_FILE):
             self._file_of = dict.fromkeys(self._shard(SINGLE_FILE), SINGLE_FILE)
@@ -151,6 +156,11 @@ class Shards:
         for name, file in self._file_of.items():
             files.setdefault(file, []).append(name)
         return dict(sorted(files.items()))
+
+    def unlisted(self, file: str) -> dict[str, Entry]:
+        """The tensors of a shard that the index leaves out. transformers reads them too."""
+        shard = self._shard(file)
+        return {name: shard.entry(name) for name in shard if name not in self}
 
     def close(self) -> None:
         """Unmap the files, once no view of them is left. Reading maps them again."""

@@ -4,7 +4,6 @@ import argparse
 import signal
 import sys
 
-from paddle_moe_ops._build import BuildError
 from paddle_moe_ops.checkpoint import CheckpointError
 from paddle_moe_ops.cli import build, doctor, inspect, quantize
 
@@ -21,7 +20,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return int(_COMMANDS[options.command].run(options))
-    except (BuildError, CheckpointError, OSError) as error:
+    except (CheckpointError, ImportError, OSError) as error:  # BuildError is an ImportError
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

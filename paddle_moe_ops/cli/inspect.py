@@ -82,9 +82,7 @@ class _Problems:
 def _check(reader: MoEReader) -> Counter[str]:
     """Read all that loading would, and return the bytes that it would take, by kind."""
     needed: Counter[str] = Counter()
-    small = [reader.router(), reader.router_bias(), reader.correction_bias(), reader.shared_gate()]
     for role in reader.family.projections:
-        small.append(reader.biases(role))
         for weight in reader.weights(role):
             if isinstance(values := weight.values, Matrices):
                 needed["NVFP4 experts"] += values.codes.size + values.scales.size
@@ -94,7 +92,7 @@ def _check(reader: MoEReader) -> Counter[str]:
                 needed["unquantized experts"] += values.nbytes
             else:
                 needed["experts, once quantized"] += int(values.size * _NVFP4_BYTES)
-    needed["routers and biases"] = sum(array.nbytes for array in small if array is not None)
+    needed["routers and biases"] = sum(array.nbytes for array in reader.small_tensors())
     return needed
 
 

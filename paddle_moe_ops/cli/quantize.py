@@ -1,6 +1,6 @@
 """Quantize the experts of a 16-bit MoE checkpoint to ModelOpt's weight-only NVFP4.
 
-The other tensors and files are copied. DST appears only once it is complete.
+The other tensors and files are copied. DST gets its config.json last, once it is complete.
 """
 
 import signal
@@ -27,9 +27,10 @@ def run(options: Namespace) -> int:
     except ValueError as error:
         print(f"error: --device {options.device}: {error}", file=sys.stderr)
         return 1
-    # So that a scheduler's request to stop removes the unfinished folder too. Paddle sets a
-    # handler of its own on import.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # So that these too remove the unfinished files. Not earlier: Paddle sets handlers on import.
+    for request in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(request) != signal.SIG_IGN:
+            signal.signal(request, signal.default_int_handler)
     reports = quantize_checkpoint(options.source, options.destination, progress=True)
 
     print(f"{'layer':>5} {'before':>11} {'after':>11} {'error':>7}")

@@ -7,8 +7,9 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_moe_ops.checkpoint.families import Role
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE, Stored
+from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
+from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 from paddle_moe_ops.nn import float_weights as floats
 from paddle_moe_ops.nn.float_weights import Stack, Weight
 from paddle_moe_ops.nn.stacks import PROJECTIONS

@@ -108,7 +108,7 @@ class NVFP4MoE(PackedLayer[_Weights]):
     @classmethod
     def from_pretrained(
         cls,
-        folder_or_hub_id: str | os.PathLike[str],
+        folder_or_hub_id: str | os.PathLike[str] | Checkpoint,
         layer: int,
         *,
         precision: str = "w4a16",
@@ -118,13 +118,15 @@ class NVFP4MoE(PackedLayer[_Weights]):
         """Load the block of layer number `layer` to the current device.
 
         The checkpoint may be ModelOpt's or compressed-tensors' NVFP4, or have no quantized weight
-        at all: then its experts are quantized here.
+        at all: then its experts are quantized here. To load many layers, pass one `Checkpoint`,
+        whose index is then read once.
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
         if ep_group is not None:
             raise ValueError("ep_group must be None: there is no expert parallelism")
-        reader = MoEReader(Checkpoint(folder_or_hub_id), layer)
+        source = folder_or_hub_id
+        reader = MoEReader(source if isinstance(source, Checkpoint) else Checkpoint(source), layer)
         require_runnable(reader)
         block = cls(**asdict(reader.config), precision=precision, tp_group=tp_group)
         block._load(reader.router(), reader.correction_bias(), reader)
