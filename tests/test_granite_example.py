@@ -13,10 +13,9 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
+from files import WEIGHTS, write_tensors
 
 from paddle_moe_ops.checkpoint import CheckpointError, quantize_checkpoint
-
-save_file = pytest.importorskip("safetensors.numpy").save_file
 
 MODEL = Path(__file__).parents[1] / "examples/granite/model.py"
 pytestmark = pytest.mark.skipif(not MODEL.is_file(), reason="examples/ is not beside the tests")
@@ -71,10 +70,7 @@ def write_checkpoint(folder, **changes):
     }
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(CONFIG | changes))
-    save_file(
-        {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in tensors.items()},
-        folder / "model.safetensors",
-    )
+    write_tensors(folder / WEIGHTS, {n: t.astype(ml_dtypes.bfloat16) for n, t in tensors.items()})
     return str(folder)
 
 
