@@ -378,7 +378,7 @@ Array<moe::packed::Unit> pack(const Library& library, const std::vector<const We
 
 // A problem's weights, as one build packed them.
 struct Layer {
-  const Library& library;
+  const Library& kernels;
   Array<moe::packed::Unit> gate_up, down;
 };
 
@@ -405,7 +405,7 @@ std::vector<Result> measure(const Problem& problem, const std::vector<Layer>& la
   size_t scratch_bytes = 1;
   for (const Layer& layer : layers)
     scratch_bytes =
-        std::max(scratch_bytes, layer.library.scratch_bytes(describe(problem, layer, tokens)));
+        std::max(scratch_bytes, layer.kernels.scratch_bytes(describe(problem, layer, tokens)));
   const Array<char> scratch(scratch_bytes);
   const Array<bf16> eager(int64_t{tokens} * problem.shape.hidden), replayed(eager.size);
   const std::vector<float> expected = reference(problem, {tokens});
@@ -414,7 +414,7 @@ std::vector<Result> measure(const Problem& problem, const std::vector<Layer>& la
   std::vector<Graph> graphs;
   for (const Layer& layer : layers) {
     moe::MoeParams p = describe(problem, layer, tokens);
-    const auto call = [&] { layer.library.fused_moe(p, scratch.data, {stream, 0}); };
+    const auto call = [&] { layer.kernels.fused_moe(p, scratch.data, {stream, 0}); };
     eager.poison(), scratch.fill(0);
     p.out = eager.data;
     call();
