@@ -5,11 +5,11 @@ import numpy as np
 import paddle
 import pytest
 import reference
-from tensors import DATA, HALF_TYPES, assert_close, captured, floats, overwrite, rounded, tensor
+from files import CHECKPOINTS
+from tensors import HALF_TYPES, assert_close, captured, floats, overwrite, rounded, tensor
 
 from paddle_moe_ops.nn import NVFP4Experts, NVFP4MoE, swap_experts
 
-CHECKPOINTS = DATA / "checkpoints"
 BLOCKS = [
     ("qwen3_moe_modelopt", 0),
     ("qwen3_moe_modelopt", 1),

@@ -27,19 +27,17 @@ class Weights:
     """A checkpoint's config, and its tensors as float32 on the current device."""
 
     def __init__(self, folder_or_hub_id: str) -> None:
-        checkpoint = Checkpoint(folder_or_hub_id)
-        config = checkpoint.config
+        self.checkpoint = Checkpoint(folder_or_hub_id)
+        config = self.checkpoint.config
         # transformers 5 and 4 nest the RoPE settings under different names.
         config = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
         for key, value in REQUIRED.items():
             if config.get(key, value) != value:
                 raise CheckpointError(f"this example needs {key} = {value}, not {config[key]}")
-        self.source = folder_or_hub_id
         self.config = SimpleNamespace(**config)
-        self._shards = checkpoint.shards
 
     def read(self, module: str, *shape: int) -> Tensor:
-        return paddle.to_tensor(self._shards.read_float32(f"{module}.weight", shape))
+        return paddle.to_tensor(self.checkpoint.shards.read_float32(f"{module}.weight", shape))
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -52,7 +50,7 @@ class QuantizedMoE(nn.Layer):
 
     def __init__(self, weights: Weights, layer: int) -> None:
         super().__init__()
-        self.block = NVFP4MoE.from_pretrained(weights.source, layer)
+        self.block = NVFP4MoE.from_pretrained(weights.checkpoint, layer)
         self.activation_dtype = "float32" if paddle.get_device() == "cpu" else "bfloat16"
 
     def forward(self, x: Tensor) -> Tensor:

@@ -28,13 +28,10 @@ def require_runnable(reader: MoEReader) -> None:
             f"{reader.checkpoint.architecture.model_type} needs {' and '.join(needed)}, "
             "which the kernels do not have"
         )
-    if reader.checkpoint.is_quantized:
-        for weight in (weight for role in family.projections for weight in reader.weights(role)):
-            if not isinstance(weight.values, Matrices):
-                raise CheckpointError(
-                    f"{weight.name} was left unquantized on purpose, and the kernels have no "
-                    "16-bit experts"
-                )
+    if reader.checkpoint.is_quantized and (name := reader.first_float_weight()):
+        raise CheckpointError(
+            f"{name} was left unquantized on purpose, and the kernels have no 16-bit experts"
+        )
 
 
 def stack_of(

@@ -84,6 +84,11 @@ class Names(NamedTuple):
     def is_in(self, shards: Shards) -> bool:
         return self.weight in shards or self.packed in shards
 
+    def is_float(self, shards: Shards) -> bool:
+        """Refuses a weight that is missing."""
+        is_plain = self.packed not in shards and self.block_scales not in shards
+        return is_plain and shards.dtype(self.weight) in FLOATS
+
     def all(self) -> Iterator[str]:
         """With those that W4A16 has no use for."""
         yield from (self.weight, self.block_scales, self.multiplier, self.packed, self.divisor)

@@ -9,9 +9,10 @@ import math
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ class _Job(NamedTuple):
 
     name: str
     source: Stored
-    tied: tuple[Stored, ...]  # all that share its global scale
+    global_scale: Callable[[], float]
 
 
 def quantize_checkpoint(
@@ -178,17 +179,24 @@ def _jobs(reader: MoEReader) -> Iterator[_Job]:
     for roles in groups:
         if reader.is_stacked and reader.family.stacks.transposed:
             stack = reader.stack(roles[0])
-            yield _Job(stack.name, stack, (stack,))
+            yield _Job(stack.name, stack, _common_scale(stack))
         else:
             for expert, tied in enumerate(zip(*map(reader.routed, roles), strict=True)):
+                scale = _common_scale(*tied)
                 for role, weight in zip(roles, tied, strict=True):
-                    yield _Job(reader.expert_name(expert, role), weight, tied)
+                    yield _Job(reader.expert_name(expert, role), weight, scale)
         tied = tuple(filter(None, map(reader.shared, roles)))
-        yield from (_Job(weight.name, weight, tied) for weight in tied)
+        scale = _common_scale(*tied)
+        yield from (_Job(weight.name, weight, scale) for weight in tied)
+
+
+def _common_scale(*weights: Stored) -> Callable[[], float]:
+    """Found on first use, as most of a layer's jobs may belong to other shards."""
+    return cache(partial(codec.global_scale_for, *weights))
 
 
 def _run(job: _Job, report: LayerReport) -> dict[str, Entry]:
-    scale, floats = codec.global_scale_for(*job.tied), np.asarray(job.source.values)
+    scale, floats = job.global_scale(), np.asarray(job.source.values)
     if floats.ndim == 2:
         codes, scales, _ = _encode(floats, scale, report)
     else:

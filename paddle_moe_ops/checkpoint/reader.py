@@ -96,6 +96,10 @@ class MoEReader:
         shared = self.shared(role)
         return self.routed(role) + ([shared] if shared else [])
 
+    def first_float_weight(self) -> str | None:
+        """The name of an expert's matrix that is not quantized. Reads only headers."""
+        return next((w for w in self._weight_names() if Names(w).is_float(self._shards)), None)
+
     def expert_name(self, expert: int, role: Role) -> str:
         return f"{self.block}.experts.{expert}.{self.family.projections[role]}.weight"
 
@@ -135,24 +139,26 @@ class MoEReader:
             return None
         return self._shards.read_float32(f"{self.block}.{tensor}", (self.config.num_experts,))
 
+    def _weight_names(self) -> Iterator[str]:
+        """Of the routed and shared experts."""
+        # A wild count in config.json must not cost memory: reading will find the experts missing.
+        experts = range(min(self.config.num_experts, len(self._shards)))
+        for role in self.family.projections:
+            if self.is_stacked:
+                yield self.stack_name(role)
+            else:
+                yield from (self.expert_name(expert, role) for expert in experts)
+            if self._shared_width:
+                yield self._shared_name(role)
+
     def _known_tensors(self) -> Iterator[str]:
         family = self.family
         gate = family.shared and family.shared.gate
         small = (family.router, family.router_bias, family.correction_bias, gate)
-        weights = [f"{self.block}.{name}" for name in small if name]
-        # A wild count in config.json must not cost memory: reading will find the experts missing.
-        experts = range(min(self.config.num_experts, len(self._shards)))
-        for role in family.projections:
-            if self.is_stacked:
-                weights.append(self.stack_name(role))
-            else:
-                weights += (self.expert_name(expert, role) for expert in experts)
-            if self._shared_width:
-                weights.append(self._shared_name(role))
-            if family.expert_biases:
-                yield f"{self.stack_name(role)}_bias"
-        for weight in weights:
+        for weight in (*(f"{self.block}.{name}" for name in small if name), *self._weight_names()):
             yield from Names(weight).all()
+        if family.expert_biases:
+            yield from (f"{self.stack_name(role)}_bias" for role in family.projections)
 
     def _unexpected(self, name: str) -> CheckpointError:
         source = self.checkpoint.folder.name
