@@ -2,6 +2,8 @@
 // dense and 16-byte aligned, sizes are within the limits below, and there is work to do.
 #pragma once
 
+#include "format/activation.h"
+#include "format/groups.h"
 #include "format/repack.h"
 
 #define MOE_EXPORT __attribute__((visibility("default")))
@@ -13,6 +15,7 @@ constexpr int kMaxSharedExperts = 32;
 constexpr int kMaxTopK = 32;
 constexpr int kMaxExpertGroups = 32;
 constexpr int kMaxWidth = 1 << 20;  // H, I, N and K
+constexpr int kMaxRows = 1 << 30;   // in a buffer of groups, of which there are kMaxExperts at most
 
 struct GlobalScaleParams {
   const void* x;  // [matrices, size]
@@ -42,12 +45,13 @@ struct RouterLogitsParams {
   const void* x;       // [tokens, hidden]
   const void* weight;  // [experts, hidden]
   DType x_dtype, weight_dtype;
-  float* logits;  // [tokens, experts]
+  const float* bias;  // [experts], or null
+  float* logits;      // [tokens, experts]
   int64_t tokens;
   int experts, hidden;
 };
 
-enum class Scoring { kSoftmax, kSigmoid };
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
 struct RouteParams {
   const void* logits;  // [tokens, experts]
@@ -87,7 +91,7 @@ struct BestTwo {
   MOE_INLINE float score(int group_size) const { return group_size > 1 ? first + second : first; }
 };
 
-// A token has `fan_out` routes: its top-k choices, then every shared expert, with weight 1.
+// A token has `fan_out` routes: its top-k choices, then every shared expert.
 struct Routes {
   const void* ids;       // [tokens, top_k]
   const float* weights;  // the same
@@ -95,6 +99,10 @@ struct Routes {
   int top_k;
   int routed, shared;  // how many experts of each kind; the shared ones come last in the pack
   int64_t expert_offset;
+  const float* shared_weights;  // [tokens], or null for 1
+  // weight() multiplies the expert's input and not its output: so before the biases are added, and
+  // in float32 before W4A4 rounds that input.
+  bool weigh_inputs;
 
   MOE_INLINE int fan_out() const { return top_k + shared; }
   MOE_INLINE int experts() const { return routed + shared; }
@@ -114,23 +122,71 @@ struct Routes {
   }
 
   MOE_INLINE float weight(int64_t token, int choice) const {
-    return choice < top_k ? weights[token * top_k + choice] : 1;
+    if (choice < top_k) return weights[token * top_k + choice];
+    return shared_weights ? shared_weights[token] : 1;
   }
 };
 
-struct MoeParams {
-  const void* x;  // [tokens, hidden]
-  void* out;      // the same
-  DType dtype;
-  int64_t tokens;
+// A layer's experts. Each of the three projections is, in float32,
+//
+//   (input . weights) * global scale * input scale + bias
+//
+// Under W4A4 the input is first replaced by its BlockRounding::value()s, with 1 / input scale.
+struct Experts {
   int hidden, intermediate;
-  Routes routes;
   bool gated;
   const packed::Unit* gate_up;  // up alone, if not gated
   const packed::Unit* down;
   GlobalScale gate_scale, up_scale, down_scale;
+  Activation activation;
+  const float *gate_bias, *up_bias;  // [experts, intermediate]; each may be null
+  const float* down_bias;            // [experts, hidden], or null
+  // [experts] each, or both null for W4A16. They and their reciprocals are positive and normal.
+  const float *up_input_scale, *down_input_scale;
+  // All of a token's routes round it alike: up_input_scale holds one value throughout, and
+  // Routes::weigh_inputs is off.
+  bool same_input;
 
-  int gate_up_rows() const { return gated ? 2 * intermediate : intermediate; }
+  MOE_INLINE int gate_up_rows() const { return gated ? 2 * intermediate : intermediate; }
+  MOE_INLINE bool w4a4() const { return up_input_scale != nullptr; }
+};
+
+struct MoeParams : Experts {
+  const void* x;  // [tokens, hidden]
+  void* out;      // the same
+  DType dtype;
+  int64_t tokens;
+  Routes routes;
+};
+
+// Group g goes through expert g, unweighted. Rows past a mask are neither used nor written.
+struct MaskedMoeParams : Experts {
+  const void* x;  // [groups.size, groups.capacity, hidden]
+  void* out;      // the same
+  DType dtype;
+  Groups groups;  // masked
+};
+
+// out[row] = (x[row] . weight[group of the row]) * scale * x_scale[row] + bias, in float32.
+//
+// Rows past a mask are neither used nor written. Those left over by contiguous groups become zeros.
+struct GroupedGemmParams {
+  const void* x;  // [groups.total_rows(), k]
+  void* out;      // [groups.total_rows(), n]
+  DType dtype;
+  Groups groups;
+  int n, k;
+  const packed::Unit* weight;  // [groups.size, panels, units]
+  GlobalScale scale;
+  const void* bias;  // [groups.size, n], or null
+  DType bias_dtype;
+  // [groups.total_rows()], or null: the global scale of an x that came as NVFP4, row by row. Like
+  // x, the previous kernel may have written it.
+  const float* x_scale;
+
+  MOE_INLINE float bias_at(int64_t group, int column) const {
+    return bias ? load_float(bias, bias_dtype, group * n + column) : 0;
+  }
 };
 
 }  // namespace moe

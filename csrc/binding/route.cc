@@ -42,7 +42,7 @@ std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight) {
   require_width(size[1], "H");
   require_shape(x, "x", ending_in(x_shape, 1, {size[1]}));
 
-  RouterLogitsParams p;
+  RouterLogitsParams p{};
   p.x_dtype = call.activation_type(x, "x"), p.weight_dtype = float_type(weight, "weight");
   p.x = call.input(x, "x"), p.weight = call.input(weight, "weight");
   p.tokens = count_of(ending_in(x_shape, 1)), p.experts = size[0], p.hidden = size[1];

@@ -41,8 +41,6 @@ const packed::Unit* panel_of(const packed::Unit* stack, int64_t expert, int pane
   return stack + (expert * packed::panels_of(n) + panel) * packed::units_of(k);
 }
 
-float silu(float x) { return x / (1 + std::exp(-x)); }
-
 void project_up(const MoeParams& p, const std::vector<float>& x, Group& group, int panel) {
   std::vector<const float*> inputs;
   for (const int64_t token : group.tokens) inputs.push_back(&x[token * p.hidden]);

@@ -43,4 +43,10 @@ MOE_EXPORT void route(const RouteParams& p, Stream stream);
 MOE_EXPORT size_t fused_moe_scratch_bytes(const MoeParams& p);
 MOE_EXPORT void fused_moe(const MoeParams& p, void* scratch, Stream stream);
 
+MOE_EXPORT size_t fused_moe_masked_scratch_bytes(const MaskedMoeParams& p);
+MOE_EXPORT void fused_moe_masked(const MaskedMoeParams& p, void* scratch, Stream stream);
+
+MOE_EXPORT size_t grouped_gemm_scratch_bytes(const GroupedGemmParams& p);
+MOE_EXPORT void grouped_gemm(const GroupedGemmParams& p, void* scratch, Stream stream);
+
 }  // namespace moe::cuda

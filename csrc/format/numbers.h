@@ -42,6 +42,12 @@ MOE_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// Like the two above, it keeps a NaN that comes first.
+template <typename T>
+MOE_INLINE constexpr T clamp(T x, T low, T high) {
+  return lesser(greater(x, low), high);
+}
+
 // Orders magnitudes as integers, with NaN above infinity: a maximum over these keeps a NaN.
 MOE_INLINE uint32_t magnitude_bits(float x) { return bit_cast<uint32_t>(x) & 0x7FFFFFFF; }
 
@@ -64,6 +70,15 @@ struct Minifloat {
     const uint32_t bits = bit_cast<uint32_t>(magnitude);
     return ((bits + (1 << (kShift - 1)) - 1 + (bits >> kShift & 1)) >> kShift) - kRebias;
   }
+
+  // decode(encode(magnitude)) with no branch: adding a power of two whose last bit is worth one of
+  // our steps makes the adder do the rounding.
+  static MOE_INLINE float round(float magnitude) {
+    const uint32_t binade = bit_cast<uint32_t>(magnitude) & 0x7F800000;
+    const float big =
+        bit_cast<float>(greater<uint32_t>(binade, (128 - kBias) << 23) + (kShift << 23));
+    return magnitude + big - big;
+  }
 };
 
 // Elements: a sign over 0, 0.5, 1, 1.5, 2, 3, 4, 6.
@@ -79,6 +94,10 @@ MOE_INLINE float decode(uint32_t code) {
 MOE_INLINE uint32_t encode(float x) {
   if (x != x) return 0;
   return (x < 0 ? 8 : 0) | Minifloat<1, 1>::encode(lesser(fabsf(x), kMax));
+}
+
+MOE_INLINE float round(float x) {
+  return copysignf(Minifloat<1, 1>::round(fminf(fabsf(x), kMax)), x);
 }
 }  // namespace e2m1
 
@@ -96,6 +115,8 @@ MOE_INLINE float decode(uint8_t code) {
 MOE_INLINE uint8_t encode(float magnitude) {
   return magnitude != magnitude ? kNaN : Minifloat<3, 7>::encode(lesser(magnitude, kMax));
 }
+
+MOE_INLINE float round(float magnitude) { return Minifloat<3, 7>::round(lesser(magnitude, kMax)); }
 }  // namespace e4m3
 
 // Activations. These are storage only: all arithmetic is float32.
@@ -148,6 +169,12 @@ template <typename Body>
 auto with_type(DType dtype, Body body) {
   if (dtype == DType::kFloat32) return body(float{});
   return dtype == DType::kBFloat16 ? body(bf16{}) : body(f16{});
+}
+
+MOE_INLINE float load_float(const void* values, DType dtype, int64_t index) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(values)[index];
+  return dtype == DType::kBFloat16 ? to_float(static_cast<const bf16*>(values)[index])
+                                   : to_float(static_cast<const f16*>(values)[index]);
 }
 
 }  // namespace moe

@@ -1,8 +1,11 @@
 // NVFP4 as checkpoints store it: blocks of 16 E2M1 codes along k, the even element in the low
 // nibble, under one E4M3 scale, under a float32 global scale.
 //
-// The order of the float32 operations is ModelOpt's. Any other moves inputs across rounding ties.
+// The order of the float32 operations is ModelOpt's for weights, and that of serving code for
+// activations. Any other moves inputs across rounding ties.
 #pragma once
+
+#include <cfloat>
 
 #include "format/numbers.h"
 
@@ -28,12 +31,17 @@ MOE_INLINE float global_scale_for(float largest_magnitude) {
   return scale == 0 ? 1 : scale;
 }
 
+template <typename T>
+MOE_INLINE float largest_in_block(const T* x) {
+  uint32_t largest = 0;
+  for (int i = 0; i < kBlockSize; ++i) largest = greater(largest, magnitude_bits(to_float(x[i])));
+  return bit_cast<float>(largest);
+}
+
 // A NaN in the block makes its scale NaN, which packing refuses.
 template <typename T>
 MOE_INLINE void quantize_block(const T* x, float global, BlockCodes& codes, uint8_t& scale) {
-  uint32_t largest = 0;
-  for (int i = 0; i < kBlockSize; ++i) largest = greater(largest, magnitude_bits(to_float(x[i])));
-  const float ideal = bit_cast<float>(largest) / (e2m1::kMax * global);
+  const float ideal = largest_in_block(x) / (e2m1::kMax * global);
   scale = e4m3::encode(ideal == 0 ? 1 : greater(ideal, e4m3::kMin));
 
   const float step = e4m3::decode(scale) * global;
@@ -48,6 +56,32 @@ MOE_INLINE void dequantize_block(BlockCodes codes, uint8_t scale, float global, 
   const float step = e4m3::decode(scale) * global;
   for (int i = 0; i < kBlockSize; ++i)
     x[i] = from_float<T>(e2m1::decode(codes >> 4 * i & 15) * step);
+}
+
+// How W4A4 rounds one block of activations. Unlike a weight's, its scale may be 0.
+class BlockRounding {
+ public:
+  // `largest` is the block's largest magnitude, and `inverse_global` is 1 / the input scale. If
+  // `largest` is NaN (see magnitude_bits), so are the scale and all the values.
+  MOE_INLINE BlockRounding(float largest, float inverse_global)
+      : scale_(e4m3::round(inverse_global * (largest / e2m1::kMax))),
+        to_code_(scale_ > 0 ? fminf(inverse_global / scale_, FLT_MAX) : 0) {}
+
+  MOE_INLINE uint8_t scale() const { return e4m3::encode(scale_); }
+  MOE_INLINE uint32_t code(float x) const { return e2m1::encode(x * to_code_); }
+
+  // Code times block scale, which both 16-bit types hold exactly. The input scale is left to the
+  // GEMM's epilogue.
+  MOE_INLINE float value(float x) const { return e2m1::round(x * to_code_) * scale_; }
+
+ private:
+  float scale_, to_code_;
+};
+
+// Replaces a block by its BlockRounding::value()s.
+MOE_INLINE void round_block(float* x, float inverse_global) {
+  const BlockRounding rounding(largest_in_block(x), inverse_global);
+  for (int i = 0; i < kBlockSize; ++i) x[i] = rounding.value(x[i]);
 }
 
 }  // namespace moe

@@ -1,0 +1,47 @@
+// What an expert does between its two projections, in float32.
+#pragma once
+
+#include "format/numbers.h"
+
+namespace moe {
+
+// x * sigmoid(z)
+MOE_INLINE float times_sigmoid(float x, float z) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(x, 1 + __expf(-z));
+#else
+  return x / (1 + std::exp(-z));
+#endif
+}
+
+MOE_INLINE float silu(float x) { return times_sigmoid(x, x); }
+
+struct Activation {
+  enum Kind { kSilu, kGelu, kGeluTanh, kClampedSwiglu, kSwigluOai, kSquaredRelu };
+
+  Kind kind;
+  float limit;  // of the two kinds that clamp, which always have a gate
+
+  // An expert without a gate passes (up, 1). NaN comes out as NaN. In an unrolled loop, call this
+  // on an Activation whose kind is a constant: the switch then folds away.
+  MOE_INLINE float operator()(float gate, float up) const {
+    switch (kind) {
+      case kGelu:
+        return 0.5f * gate * (1 + erff(0.70710678f * gate)) * up;
+      case kGeluTanh:  // (1 + tanh(z)) / 2 is sigmoid(2z)
+        return times_sigmoid(gate, gate * (1.59576912f + 0.07135482f * gate * gate)) * up;
+      case kClampedSwiglu:
+        return silu(lesser(gate, limit)) * clamp(up, -limit, limit);
+      case kSwigluOai:
+        gate = lesser(gate, limit);
+        return times_sigmoid(gate, 1.702f * gate) * (clamp(up, -limit, limit) + 1);
+      case kSquaredRelu:
+        gate = greater(gate, 0.f);
+        return gate * gate * up;
+      default:
+        return silu(gate) * up;
+    }
+  }
+};
+
+}  // namespace moe
