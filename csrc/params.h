@@ -2,9 +2,8 @@
 // dense and 16-byte aligned, sizes are within the limits below, and there is work to do.
 #pragma once
 
-#include "format/activation.h"
-#include "format/groups.h"
 #include "format/repack.h"
+#include "format/rows.h"
 
 #define MOE_EXPORT __attribute__((visibility("default")))
 
@@ -70,6 +69,9 @@ struct RouteParams {
     return (renormalize ? score / (sum + 1e-20f) : score) * scaling;
   }
 };
+
+// Beyond 20, softplus(x) is x in float32, long before exp overflows.
+MOE_INLINE float sqrt_softplus(float x) { return sqrtf(x > 20 ? x : log1pf(expf(x))); }
 
 // Orders scores as unsigned integers. NaN ranks last, yet above kOutOfRace, so a row of NaN still
 // gets distinct ids.

@@ -1,7 +1,8 @@
 """NVFP4 mixture-of-experts inference for PaddlePaddle.
 
-`functional` has the operators and `nn` the layers. Importing either builds the native code if it
-has not been built for this Paddle; importing this package alone does not even import Paddle.
+`functional` has the operators, `nn` the layers and `compat` drop-ins for FlashInfer. Importing one
+builds the native code if it has not been built for this Paddle; importing this package alone does
+not even import Paddle.
 """
 
 __version__ = "0.1.0"

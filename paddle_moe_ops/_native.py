@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import re
+from collections.abc import Container
 from functools import partial
 from types import ModuleType
 
@@ -30,6 +31,7 @@ _TAGGED_ERROR = re.compile(r"paddle_moe_ops (Value|Type|Runtime)Error: (.*)")
 _ERRORS = {"Value": ValueError, "Type": TypeError, "Runtime": RuntimeError}
 
 LAYOUT_VERSION: int = _module.LAYOUT_VERSION
+Memory = _module.Memory
 HAS_CUDA = _built.has_cuda
 
 
@@ -41,15 +43,15 @@ def _is_plain(tensor: paddle.Tensor | None) -> bool:
 
 
 def call(
-    op: str, tensors: dict[str, paddle.Tensor | None], *rest: object, optional: str = ""
+    op: str, tensors: dict[str, paddle.Tensor | None], *rest: object, optional: Container[str] = ()
 ) -> list[paddle.Tensor]:
     """Run an operator on the caller's `tensors`, by name, followed by arguments known to be right.
 
-    Only the tensor named `optional` may be None.
+    Only the tensors named in `optional` may be None.
     """
     direct = getattr(_module, op, None)
     for name, tensor in tensors.items():
-        if (tensor is None and name != optional) or not _is_plain(tensor):
+        if (tensor is None and name not in optional) or not _is_plain(tensor):
             require_tensor(name, tensor)
             direct = None
     try:

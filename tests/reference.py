@@ -1,5 +1,6 @@
 """The operators in plain NumPy, sharing nothing with the package, and random inputs for them."""
 
+import math
 from typing import NamedTuple
 
 import ml_dtypes
@@ -46,16 +47,79 @@ def sigmoid(x):
     return 0.5 + 0.5 * np.tanh(0.5 * x.astype(np.float64))
 
 
-def moe(x, experts, ids, weights):
+def activate(name, gate, up, limit=7):
+    if name in ("clamped_swiglu", "swigluoai"):
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    if name == "swigluoai":
+        return gate * sigmoid(1.702 * gate) * (up + 1)
+    if name == "gelu":
+        return gate * (1 + np.vectorize(math.erf)(gate / 2**0.5)) / 2 * up
+    if name == "gelu_tanh":
+        return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
+    if name == "relu2":
+        return np.maximum(gate, 0) ** 2 * up
+    assert name in ("silu", "clamped_swiglu")
+    return gate * sigmoid(gate) * up
+
+
+def quantize_activations(x, inverse_scale):
+    """Codes and block scales of `[..., K]`, in float32 as serving code has them."""
+    blocks = x.astype(np.float32).reshape(*x.shape[:-1], x.shape[-1] // 16, 16)
+    inverse_scale = np.float32(inverse_scale)
+    ideal = inverse_scale * (np.abs(blocks).max(-1) / np.float32(6))
+    scales = np.minimum(ideal, 448).astype(ml_dtypes.float8_e4m3fn)
+    steps = scales.astype(np.float32)[..., None]
+    scaled = blocks * (inverse_scale / np.where(steps > 0, steps, np.float32(np.inf)))
+    codes = (scaled + 0).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8).reshape(x.shape)
+    return codes[..., ::2] | codes[..., 1::2] << 4, scales.view(np.uint8)
+
+
+def round_activations(x, input_scale):
+    input_scale = np.float32(input_scale)
+    return Weight(*quantize_activations(x, 1 / input_scale), np.asarray(input_scale)).decode()
+
+
+def swizzle(scales):
+    *stack, rows, columns = scales.shape
+    padded = np.pad(scales, [(0, 0)] * len(stack) + [(0, -rows % 128), (0, -columns % 4)])
+    tiles = padded.reshape(padded.size // padded.shape[-1] // 128, 4, 32, padded.shape[-1] // 4, 4)
+    return tiles.transpose(0, 3, 2, 1, 4).reshape(padded.shape)
+
+
+def expert(x, experts, index, activation="silu", limit=7, **arrays):
+    """`arrays` are the biases and input scales, named as `pack_experts` names them."""
+
+    def project(x, weight, bias, input_scale):
+        if input_scale in arrays:
+            x = round_activations(x, arrays[input_scale][index])
+        return x @ weight.decode(index).T + (arrays[bias][index] if bias in arrays else 0)
+
     gate, up, down = experts
+    linear = project(x, up, "up_bias", "up_input_scale")
+    pair = (
+        (linear, 1) if gate is None else (project(x, gate, "gate_bias", "up_input_scale"), linear)
+    )
+    return project(activate(activation, *pair, limit), down, "down_bias", "down_input_scale")
+
+
+def moe(x, experts, ids, weights, weigh_inputs=False, **options):
     out = np.zeros(x.shape)
-    for expert in np.unique(ids[(ids >= 0) & (ids < len(up.codes))]):
-        rows, columns = np.nonzero(ids == expert)
-        linear = x[rows] @ up.decode(expert).T
-        first = linear if gate is None else x[rows] @ gate.decode(expert).T
-        hidden = first * sigmoid(first) * (1 if gate is None else linear)
-        np.add.at(out, rows, weights[rows, columns, None] * (hidden @ down.decode(expert).T))
+    for index in np.unique(ids[(ids >= 0) & (ids < len(experts[1].codes))]):
+        rows, columns = np.nonzero(ids == index)
+        weight = weights[rows, columns, None]
+        before, after = (weight, 1) if weigh_inputs else (1, weight)
+        np.add.at(out, rows, after * expert(before * x[rows], experts, index, **options))
     return out
+
+
+def masked(function, x, counts):
+    """`function(rows, group)` of the rows under the mask, end to end."""
+    counts = np.clip(counts, 0, x.shape[1])
+    return np.vstack([function(x[g, :count], g) for g, count in enumerate(counts) if count])
+
+
+def mask(counts, capacity):
+    return np.arange(capacity) < np.asarray(counts)[:, None]
 
 
 def route(logits, top_k, scoring, bias, n_group, topk_group):
@@ -63,6 +127,8 @@ def route(logits, top_k, scoring, bias, n_group, topk_group):
     exponentials = np.exp(logits.astype(np.float64))
     if scoring == "softmax":
         scores = exponentials / exponentials.sum(-1, keepdims=True)
+    elif scoring == "sqrtsoftplus":
+        scores = np.logaddexp(0, logits.astype(np.float64)) ** 0.5
     else:
         scores = sigmoid(logits)
     groups = (scores + bias).reshape(len(logits), n_group, -1)

@@ -12,6 +12,7 @@ from paddle_moe_ops import functional as F
 DATA = Path(__file__).parent / "data"
 HALF_TYPES = ["bfloat16", "float16"]
 TOLERANCE = {"bfloat16": 0.006, "float16": 0.001, "float32": 1e-5}
+W4A4_TOLERANCE = 0.04
 _NUMPY_TYPE = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
 
 
@@ -46,6 +47,7 @@ def nvfp4(weight):
 
 
 def pack(experts, **options):
+    options = {k: tensor(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
     return F.pack_experts(*map(nvfp4, experts), **options)
 
 
@@ -53,14 +55,20 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def assert_close(out, expected, dtype):
-    """Within the promised error overall, and with no single row far outside it."""
-    actual = floats(out)
+def assert_close(out, expected, dtype, rows=..., tolerance=None):
+    """`out[rows]` is within the promised error overall, and has no single row far outside it."""
+    actual, tolerance = floats(out)[rows], tolerance or TOLERANCE[dtype]
     assert out.dtype == getattr(paddle, dtype)
     assert actual.shape == expected.shape
-    assert relative_error(actual, expected) < TOLERANCE[dtype]
-    rows = np.linalg.norm(actual - expected, axis=-1)
-    assert (rows <= 4 * TOLERANCE[dtype] * np.linalg.norm(expected, axis=-1)).all()
+    assert relative_error(actual, expected) < tolerance
+    errors = np.linalg.norm(actual - expected, axis=-1)
+    assert (errors <= 4 * tolerance * np.linalg.norm(expected, axis=-1)).all()
+
+
+def dirty_memory():
+    """Leaves NaN in the allocator's free blocks, for the next outputs and scratch to be handed."""
+    held = [tensor(np.full(1 << bits, -1, np.int32)) for bits in range(8, 21, 2) for _ in "ab"]
+    held.clear()
 
 
 def overwrite(target, source):

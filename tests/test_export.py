@@ -118,7 +118,6 @@ def test_a_program_of_another_layout_is_refused(run_of_another_layout):
     assert not (folder / "outputs.npz").exists()
 
 
-@pytest.mark.xfail(strict=True, reason="Paddle's static executor aborts on the binding's PD_THROW")
 def test_the_refusal_is_an_exception_that_names_the_layouts(run_of_another_layout):
     process, _ = run_of_another_layout
     assert process.returncode == 1

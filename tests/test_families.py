@@ -32,16 +32,6 @@ def widened(values):
     return (values.view(ml_dtypes.bfloat16) if values.dtype == np.uint16 else values).astype("f")
 
 
-def activate(name, gate, up):
-    if name == "relu2":
-        return np.maximum(up, 0) ** 2
-    if name == "swigluoai":
-        gate = np.minimum(gate, 7)
-        return (np.clip(up, -7, 7) + 1) * gate * reference.sigmoid(1.702 * gate)
-    assert name == "silu"
-    return gate * reference.sigmoid(gate) * up
-
-
 def run_in_numpy(reader, x):
     """The block, from what the reader gives."""
     c, family = reader.config, reader.family
@@ -51,8 +41,9 @@ def run_in_numpy(reader, x):
             y = x @ widened(reader.weights(role)[expert].values).T
             return y + reader.biases(role)[expert] if family.expert_biases else y
 
-        gate = project(x, "gate") if "gate" in family.projections else None
-        return project(activate(c.activation, gate, project(x, "up")), "down")
+        up = project(x, "up")
+        pair = (project(x, "gate"), up) if "gate" in family.projections else (up, 1)
+        return project(reference.activate(c.activation, *pair), "down")
 
     logits = x @ widened(reader.router()).T + (reader.router_bias() if family.router_bias else 0)
     bias = reader.correction_bias() if c.correction_bias else 0
@@ -111,7 +102,7 @@ def test_a_shared_mlp_that_ends_within_an_expert():
     x = expected_of("qwen2_moe_modelopt")[1]["x"]
     gate, up, down = (widened(reader.shared(role).values).T for role in roles)
     both = reference.moe(x, stacks, np.tile([8, 9], (len(x), 1)), np.ones((len(x), 2)))
-    assert relative_error(both, activate("silu", x @ gate, x @ up) @ down) < 1e-5
+    assert relative_error(both, reference.activate("silu", x @ gate, x @ up) @ down) < 1e-5
 
 
 @pytest.mark.parametrize("prefix", ["model.language_model.", "model."])

@@ -33,7 +33,7 @@ def test_equals_transformers(device, name):
     np.testing.assert_allclose(by_id, case["topk_weights"], rtol=1e-5)
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrtsoftplus"])
 @pytest.mark.parametrize(
     ("experts", "top_k", "n_group", "topk_group"),
     [
@@ -68,7 +68,18 @@ def test_ties_go_to_the_lower_id(device, dtype):
     assert grouped.numpy().tolist() == [[40, 72, 32, 33]]
 
 
-@pytest.mark.parametrize("options", [{}, {"scoring": "sigmoid", "n_group": 4, "topk_group": 2}])
+def test_sqrt_softplus_far_from_zero(device):
+    logits = np.array([[-60, -20, 19.9, 20.1, 100, 1e30]], np.float32)
+    ids, weights = F.moe_route(tensor(logits), 6, scoring="sqrtsoftplus", renormalize=False)
+    assert ids.numpy().tolist() == [[5, 4, 3, 2, 1, 0]]
+    expected = np.logaddexp(0, logits.astype(np.float64))[:, ::-1] ** 0.5
+    np.testing.assert_allclose(weights.numpy(), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"scoring": "sqrtsoftplus"}, {"scoring": "sigmoid", "n_group": 4, "topk_group": 2}],
+)
 def test_garbage_rows_get_valid_ids_and_touch_no_other(device, options):
     clean = np.random.default_rng(0).normal(size=(6, 48)).astype(np.float32)
     dirty = clean.copy()
@@ -98,3 +109,6 @@ def test_logits_are_float32(device, x_dtype, weight_dtype, tokens, experts, hidd
     logits = F.router_logits(tensor(x, x_dtype), tensor(weight, weight_dtype))
     assert logits.dtype == paddle.float32
     assert relative_error(logits.numpy(), x.astype(np.float64) @ weight.T) < 5e-6
+    bias = rng.normal(size=experts).astype(np.float32)
+    biased = F.router_logits(tensor(x, x_dtype), tensor(weight, weight_dtype), tensor(bias))
+    assert relative_error(biased.numpy(), x.astype(np.float64) @ weight.T + bias) < 5e-6

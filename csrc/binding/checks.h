@@ -8,12 +8,17 @@
 #include "paddle/phi/api/all.h"
 #include "params.h"
 
+#if MOE_PADDLE_MAJOR >= 3
+#include "paddle/common/enforce.h"
+#endif
+
 namespace moe::binding {
 
 using paddle::DataType;
 using paddle::Tensor;
 using OptionalTensor = paddle::optional<Tensor>;
 using Shape = std::vector<int64_t>;
+using Attributes = std::vector<paddle::any>;
 
 inline std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   out << '[';
@@ -27,7 +32,12 @@ template <typename... Parts>
 [[noreturn]] void fail(const char* kind, const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
+#if MOE_PADDLE_MAJOR >= 3
+  // The static executor aborts on PD_THROW's exception.
+  PADDLE_THROW(common::errors::External("paddle_moe_ops %s: %s\n", kind, message.str()));
+#else
   PD_THROW("paddle_moe_ops ", kind, ": ", message.str(), "\n");
+#endif
 }
 
 template <typename... Parts>
@@ -49,6 +59,13 @@ inline DType float_type(const Tensor& t, const std::string& name) {
   return t.dtype() == DataType::FLOAT32    ? DType::kFloat32
          : t.dtype() == DataType::BFLOAT16 ? DType::kBFloat16
                                            : DType::kFloat16;
+}
+
+inline DataType float_type_named(const std::string& dtype) {
+  if (dtype == "float32") return DataType::FLOAT32;
+  if (dtype == "bfloat16") return DataType::BFLOAT16;
+  if (dtype == "float16") return DataType::FLOAT16;
+  fail("TypeError", "dtype must be float32, bfloat16 or float16, but is ", dtype);
 }
 
 inline void require_shape(const Tensor& t, const std::string& name, const Shape& expected) {
@@ -73,6 +90,11 @@ inline Shape ending_in(Shape shape, size_t axes, const Shape& tail = {}) {
   shape.resize(shape.size() - std::min(axes, shape.size()));
   shape.insert(shape.end(), tail.begin(), tail.end());
   return shape;
+}
+
+// An unknown size stays unknown.
+inline int64_t scaled(int64_t size, int times, int over) {
+  return size < 0 ? size : size * times / over;
 }
 
 // Checks codes and block scales against each other, and returns the shape [..., N, K] they encode.

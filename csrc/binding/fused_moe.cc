@@ -1,22 +1,56 @@
-#include "binding/call.h"
+#include "binding/operands.h"
 #include "binding/ops.h"
 
 namespace moe::binding {
 namespace {
 
-using OptionalShape = paddle::optional<Shape>;
-
-std::vector<Shape> fused_moe_shapes(const Shape& x, const Shape&, const Shape&, const Shape&,
-                                    const Shape&, const OptionalShape&, const Shape&,
-                                    const Shape&) {
-  return {x};
+std::vector<Shape> shape_of_x(const std::vector<Shape>& inputs,
+                              const std::vector<std::vector<Shape>>&, const Attributes&) {
+  return {inputs[0]};
 }
 
-std::vector<DataType> fused_moe_dtypes(const DataType& x, const DataType&, const DataType&,
-                                       const DataType&, const DataType&,
-                                       const paddle::optional<DataType>&, const DataType&,
-                                       const DataType&) {
-  return {x};
+std::vector<DataType> dtype_of_x(const std::vector<DataType>& inputs,
+                                 const std::vector<std::vector<DataType>>&, const Attributes&) {
+  return {inputs[0]};
+}
+
+Activation::Kind activation_named(const std::string& name) {
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "clamped_swiglu") return Activation::kClampedSwiglu;
+  if (name == "swigluoai") return Activation::kSwigluOai;
+  if (name == "relu2") return Activation::kSquaredRelu;
+  fail("ValueError", "there is no activation '", name, "'");
+}
+
+// Returns how many of the experts are routed.
+int describe(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
+  require_layout(layout);
+  require_width(hidden, "H");
+  require_width(intermediate, "I");
+  const int64_t experts = shape_of(gate_up, "experts", 4, "[E, ...]")[0], routed = experts - shared;
+  require(routed > 0 && routed <= kMaxExperts, "experts must hold 1 to ", kMaxExperts,
+          " routed experts (the limit), but holds ", routed);
+  require(shared >= 0 && shared <= kMaxSharedExperts, "experts may hold ", kMaxSharedExperts,
+          " shared experts (the limit), but holds ", shared);
+
+  const Shape each{experts}, inner{experts, intermediate}, outer{experts, hidden};
+  e.hidden = hidden, e.intermediate = intermediate, e.gated = gate_scale.is_initialized();
+  e.gate_up = units_of(call, gate_up, "experts", each, e.gate_up_rows(), hidden);
+  e.down = units_of(call, down, "experts", each, hidden, intermediate);
+  if (e.gated) e.gate_scale = call.global_scale(*gate_scale, "gate scale", inner);
+  e.up_scale = call.global_scale(up_scale, "up scale", inner);
+  e.down_scale = call.global_scale(down_scale, "down scale", outer);
+  e.activation = {activation_named(activation), limit};
+  e.gate_bias = floats_of(call, gate_bias, "gate_bias", inner);
+  e.up_bias = floats_of(call, up_bias, "up_bias", inner);
+  e.down_bias = floats_of(call, down_bias, "down_bias", outer);
+  e.up_input_scale = floats_of(call, up_input_scale, "up_input_scale", each);
+  e.down_input_scale = floats_of(call, down_input_scale, "down_input_scale", each);
+  require(!e.up_input_scale == !e.down_input_scale, "W4A4 needs both input scales");
+  e.same_input = same_input && e.w4a4();
+  return routed;
 }
 
 Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Tensor& weights) {
@@ -36,44 +70,35 @@ Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Tensor& we
   return routes;
 }
 
-const packed::Unit* units_of(Call& call, const Tensor& units, int64_t experts, int rows, int k) {
-  require_dtype(units, "experts", {DataType::UINT8});
-  require_shape(units, "experts", packed_shape({experts}, rows, k));
-  return call.input<packed::Unit>(units, "experts");
-}
-
 }  // namespace
 
+#define MOE_EXPERTS_ARGUMENTS                                                                     \
+  gate_up, down, gate_scale, up_scale, down_scale, gate_bias, up_bias, down_bias, up_input_scale, \
+      down_input_scale, hidden, intermediate, shared, layout, activation, limit, same_input
+
 std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                              const Tensor& gate_up, const Tensor& down,
-                              const OptionalTensor& gate_scale, const Tensor& up_scale,
-                              const Tensor& down_scale, int64_t hidden, int64_t intermediate,
-                              int64_t shared, int64_t layout, int64_t expert_offset) {
-  require(layout == packed::kVersion, "experts were packed in layout ", layout,
-          ", but this release reads layout ", packed::kVersion, ": pack or export them again");
+                              const OptionalTensor& shared_weights, MOE_EXPERTS_PARAMETERS,
+                              int64_t expert_offset, bool weigh_inputs) {
   Call call(gate_up, "experts");
-  require_width(hidden, "H");
-  require_width(intermediate, "I");
-  const int64_t experts = shape_of(gate_up, "experts", 4, "[E, ...]")[0], routed = experts - shared;
-  require(routed > 0 && routed <= kMaxExperts, "experts must hold 1 to ", kMaxExperts,
-          " routed experts (the limit), but holds ", routed);
-  require(shared >= 0 && shared <= kMaxSharedExperts, "experts may hold ", kMaxSharedExperts,
-          " shared experts (the limit), but holds ", shared);
+  MoeParams p{};
+  const int routed = describe(p, call, MOE_EXPERTS_ARGUMENTS);
   require(expert_offset >= 0, "expert_offset must not be negative, but is ", expert_offset);
   const Shape shape = shape_of(x, "x", 1, "[T, H]");
   require_shape(x, "x", ending_in(shape, 1, {hidden}));
 
-  MoeParams p{};
   p.dtype = call.activation_type(x, "x"), p.x = call.input(x, "x");
-  p.tokens = x.numel() / hidden, p.hidden = hidden, p.intermediate = intermediate;
+  p.tokens = x.numel() / hidden;
   p.routes = routes_of(call, shape, ids, weights);
   p.routes.routed = routed, p.routes.shared = shared, p.routes.expert_offset = expert_offset;
-  p.gated = gate_scale.is_initialized();
-  p.gate_up = units_of(call, gate_up, experts, p.gate_up_rows(), hidden);
-  p.down = units_of(call, down, experts, hidden, intermediate);
-  if (p.gated) p.gate_scale = call.global_scale(*gate_scale, "gate scale", {experts, intermediate});
-  p.up_scale = call.global_scale(up_scale, "up scale", {experts, intermediate});
-  p.down_scale = call.global_scale(down_scale, "down scale", {experts, hidden});
+  if (shared_weights) {
+    require(shared > 0, "shared_weights needs shared experts, but experts holds none");
+    const Shape column = ending_in(shape, 1, {1});
+    p.routes.shared_weights =
+        floats_of(call, shared_weights, "shared_weights",
+                  shared_weights->shape() == column ? column : ending_in(shape, 1));
+  }
+  p.routes.weigh_inputs = weigh_inputs;
+  p.same_input &= !weigh_inputs;
   Tensor out = call.empty(shape, x.dtype());
   p.out = data_of(out);
   if (p.tokens > 0)
@@ -83,14 +108,49 @@ std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& 
   return {out};
 }
 
+std::vector<Tensor> fused_moe_masked(const Tensor& x, const Tensor& masked_m,
+                                     MOE_EXPERTS_PARAMETERS) {
+  Call call(gate_up, "experts");
+  MaskedMoeParams p{};
+  const int routed = describe(p, call, MOE_EXPERTS_ARGUMENTS);
+  const Shape shape{routed, shape_of(x, "x", 3, "[E, M, H]")[1], hidden};
+  require_shape(x, "x", shape);
+
+  p.dtype = call.activation_type(x, "x"), p.x = call.input(x, "x");
+  p.groups = groups_of(call, Groups::kMasked, masked_m, routed, shape[1]);
+  require_rows(p.groups);
+  Tensor out = call.empty(shape, x.dtype());
+  p.out = data_of(out);
+  if (p.groups.capacity > 0)
+    call.run(p, cpu::fused_moe_masked, [&](auto stream) {
+      cuda::fused_moe_masked(p, call.scratch(cuda::fused_moe_masked_scratch_bytes(p)), stream);
+    });
+  return {out};
+}
+
 }  // namespace moe::binding
 
+#define MOE_EXPERTS_INPUTS                                                                       \
+  "gate_up", "down", paddle::Optional("gate_scale"), "up_scale", "down_scale",                   \
+      paddle::Optional("gate_bias"), paddle::Optional("up_bias"), paddle::Optional("down_bias"), \
+      paddle::Optional("up_input_scale"), paddle::Optional("down_input_scale")
+#define MOE_EXPERTS_ATTRIBUTES                                                      \
+  "hidden: int64_t", "intermediate: int64_t", "shared: int64_t", "layout: int64_t", \
+      "activation: std::string", "limit: float", "same_input: bool"
+
 PD_BUILD_OP(moe_ops_fused_moe)
-    .Inputs({"x", "topk_ids", "topk_weights", "gate_up", "down", paddle::Optional("gate_scale"),
-             "up_scale", "down_scale"})
-    .Attrs({"hidden: int64_t", "intermediate: int64_t", "shared: int64_t", "layout: int64_t",
-            "expert_offset: int64_t"})
+    .Inputs({"x", "topk_ids", "topk_weights", paddle::Optional("shared_weights"),
+             MOE_EXPERTS_INPUTS})
+    .Attrs({MOE_EXPERTS_ATTRIBUTES, "expert_offset: int64_t", "weigh_inputs: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(moe::binding::fused_moe))
-    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::fused_moe_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::fused_moe_dtypes));
+    .SetInferShapeFn(moe::binding::shape_of_x)
+    .SetInferDtypeFn(moe::binding::dtype_of_x);
+
+PD_BUILD_OP(moe_ops_fused_moe_masked)
+    .Inputs({"x", "masked_m", MOE_EXPERTS_INPUTS})
+    .Attrs({MOE_EXPERTS_ATTRIBUTES})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(moe::binding::fused_moe_masked))
+    .SetInferShapeFn(moe::binding::shape_of_x)
+    .SetInferDtypeFn(moe::binding::dtype_of_x);

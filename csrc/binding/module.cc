@@ -2,6 +2,7 @@
 // strided inputs need, costs an eager call more than 10 microseconds.
 #include <optional>
 
+#include "binding/compat.h"
 #include "binding/ops.h"
 #include "paddle/utils/pybind.h"
 
@@ -36,4 +37,16 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("router_logits", entry(router_logits));
   module.def("route", entry(route));
   module.def("fused_moe", entry(fused_moe));
+  module.def("fused_moe_masked", entry(fused_moe_masked));
+  module.def("gemm", entry(gemm));
+  module.def("quantize_rows", entry(quantize_rows));
+
+  module.def("view", entry(view));
+  module.def("pack_swizzled", entry(pack_swizzled));
+  module.def("multiply_swizzled", entry(multiply_swizzled));
+  pybind11::class_<Memory>(module, "Memory", pybind11::module_local())
+      .def(pybind11::init<const Tensor&>())
+      .def("holds", &Memory::holds)
+      .def("is_freed", &Memory::is_freed)
+      .def("has_one_owner", &Memory::has_one_owner);
 }

@@ -5,22 +5,39 @@
 
 namespace moe::binding {
 
-std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight);
+std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
+                                  const OptionalTensor& bias);
 
 std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
                           const std::string& scoring, int64_t groups, int64_t kept_groups,
                           bool renormalize, float scaling);
 
-std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                              const Tensor& gate_up, const Tensor& down,
-                              const OptionalTensor& gate_scale, const Tensor& up_scale,
-                              const Tensor& down_scale, int64_t hidden, int64_t intermediate,
-                              int64_t shared, int64_t layout, int64_t expert_offset);
+// A registered op takes no struct, so both MoEs spell out the fields of a PackedExperts.
+#define MOE_EXPERTS_PARAMETERS                                                           \
+  const Tensor &gate_up, const Tensor &down, const OptionalTensor &gate_scale,           \
+      const Tensor &up_scale, const Tensor &down_scale, const OptionalTensor &gate_bias, \
+      const OptionalTensor &up_bias, const OptionalTensor &down_bias,                    \
+      const OptionalTensor &up_input_scale, const OptionalTensor &down_input_scale,      \
+      int64_t hidden, int64_t intermediate, int64_t shared, int64_t layout,              \
+      const std::string &activation, float limit, bool same_input
 
-// The shape of packed matrices of `rows` by `k`, in bytes.
-inline Shape packed_shape(const Shape& matrices, int rows, int k) {
-  return ending_in(matrices, 0,
-                   {packed::panels_of(rows), packed::units_of(k), sizeof(packed::Unit)});
-}
+std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& weights,
+                              const OptionalTensor& shared_weights, MOE_EXPERTS_PARAMETERS,
+                              int64_t expert_offset, bool weigh_inputs);
+
+std::vector<Tensor> fused_moe_masked(const Tensor& x, const Tensor& masked_m,
+                                     MOE_EXPERTS_PARAMETERS);
+
+// With `x_scales` and `x_global`, `x` holds NVFP4 codes, and `dtype` names the result's type;
+// otherwise it is empty. `grouping` is "dense", "contiguous" or "masked".
+std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
+                         const OptionalTensor& x_global, const OptionalTensor& counts,
+                         const OptionalTensor& bias, const Tensor& weight, const Tensor& scale,
+                         int64_t n, int64_t k, int64_t layout, const std::string& grouping,
+                         const std::string& dtype);
+
+std::vector<Tensor> quantize_rows(const Tensor& x, const Tensor& global,
+                                  const OptionalTensor& masked_m, bool silu_and_mul, bool inverted,
+                                  bool swizzled);
 
 }  // namespace moe::binding

@@ -1,5 +1,4 @@
-#include "binding/call.h"
-#include "binding/ops.h"
+#include "binding/operands.h"
 
 namespace moe::binding {
 namespace {
@@ -45,15 +44,7 @@ std::vector<Tensor> pack(const Tensor& codes, const Tensor& scales, const Option
   Tensor units =
       call.empty(packed_shape(ending_in(shape, 2), parts * p.rows, p.k), DataType::UINT8);
   p.units = data_of<packed::Unit>(units);
-
-  ScaleId invalid;
-  call.run([&] { invalid = cpu::pack(p); },
-           [&](auto stream) {
-             invalid = cuda::pack(p, static_cast<ScaleId*>(call.scratch(sizeof(ScaleId))), stream);
-           });
-  if (invalid != kNoScale)
-    fail("ValueError", names[invalid % 2], " has a NaN or negative block scale, at ",
-         index_in(scales.shape(), invalid / 2));
+  pack_or_refuse(call, p, names, scales.shape());
   return {units};
 }
 
@@ -71,16 +62,14 @@ std::vector<Tensor> unpack(const Tensor& units, int64_t rows, int64_t k, int64_t
   require_width(k, "K");
   require(part >= 0 && part < parts && parts <= 2, "there is no part ", part, " of ", parts);
   const Shape matrices = ending_in(units.shape(), 3);
-  require_dtype(units, "the packed weight", {DataType::UINT8});
-  require_shape(units, "the packed weight", packed_shape(matrices, parts * rows, k));
+  RepackParams p{};
+  p.units = units_of(call, units, "the packed weight", matrices, parts * rows, k);
 
   const std::vector<Shape> shapes = unpack_shapes(units.shape(), rows, k, parts, part);
   Tensor codes = call.empty(shapes[0], DataType::UINT8);
   Tensor scales = call.empty(shapes[1], DataType::UINT8);
-  RepackParams p{};
   p.codes[part] = data_of<BlockCodes>(codes);
   p.scales[part] = data_of<uint8_t>(scales);
-  p.units = call.input<packed::Unit>(units, "the packed weight");
   p.matrices = count_of(matrices);
   p.parts = parts, p.rows = rows, p.k = k;
   if (p.matrices > 0) call.run(p, cpu::unpack, [&](auto stream) { cuda::unpack(p, stream); });
@@ -88,6 +77,19 @@ std::vector<Tensor> unpack(const Tensor& units, int64_t rows, int64_t k, int64_t
 }
 
 }  // namespace
+
+void pack_or_refuse(Call& call, const RepackParams& p, const std::vector<std::string>& names,
+                    const Shape& blocks) {
+  ScaleId invalid;
+  call.run([&] { invalid = cpu::pack(p); },
+           [&](auto stream) {
+             invalid = cuda::pack(p, static_cast<ScaleId*>(call.scratch(sizeof(ScaleId))), stream);
+           });
+  if (invalid != kNoScale)
+    fail("ValueError", names[invalid % 2], " has a NaN or negative block scale, at ",
+         index_in(blocks, invalid / 2));
+}
+
 }  // namespace moe::binding
 
 PD_BUILD_OP(moe_ops_pack)

@@ -3,9 +3,6 @@
 namespace moe::binding {
 namespace {
 
-// An unknown size stays unknown.
-int64_t scaled(int64_t size, int times, int over) { return size < 0 ? size : size * times / over; }
-
 Shape matrix_shape(const Tensor& x) {
   const Shape shape = shape_of(x, "x", 2, "[..., N, K]");
   require_width(shape.back(), "K, the last size of x,");
@@ -69,17 +66,13 @@ std::vector<Shape> dequantize_shapes(const Shape& codes, const Shape&, const Sha
 
 std::vector<DataType> dequantize_dtypes(const DataType&, const DataType&, const DataType&,
                                         const std::string& dtype) {
-  if (dtype == "float32") return {DataType::FLOAT32};
-  if (dtype == "bfloat16") return {DataType::BFLOAT16};
-  if (dtype == "float16") return {DataType::FLOAT16};
-  fail("TypeError", "dtype must be float32, bfloat16 or float16, but is ", dtype);
+  return {float_type_named(dtype)};
 }
 
 std::vector<Tensor> dequantize(const Tensor& codes, const Tensor& scales, const Tensor& global,
                                const std::string& dtype) {
   Call call(codes, "codes");
-  const Tensor x =
-      call.empty(nvfp4_shape(codes, scales, ""), dequantize_dtypes({}, {}, {}, dtype)[0]);
+  const Tensor x = call.empty(nvfp4_shape(codes, scales, ""), float_type_named(dtype));
   const QuantizeParams p = describe(call, x, codes, scales, global);
   if (p.blocks() > 0)
     call.run(p, cpu::dequantize, [&](auto stream) { cuda::dequantize(p, stream); });

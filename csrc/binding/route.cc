@@ -1,4 +1,4 @@
-#include "binding/call.h"
+#include "binding/operands.h"
 #include "binding/ops.h"
 
 namespace moe::binding {
@@ -12,14 +12,17 @@ void require_experts(int64_t experts, const char* name) {
 Scoring scoring_named(const std::string& name) {
   if (name == "softmax") return Scoring::kSoftmax;
   if (name == "sigmoid") return Scoring::kSigmoid;
-  fail("ValueError", "scoring must be 'softmax' or 'sigmoid', but is '", name, "'");
+  if (name == "sqrtsoftplus") return Scoring::kSqrtSoftplus;
+  fail("ValueError", "scoring must be 'softmax', 'sigmoid' or 'sqrtsoftplus', but is '", name, "'");
 }
 
-std::vector<Shape> logits_shapes(const Shape& x, const Shape& weight) {
+std::vector<Shape> logits_shapes(const Shape& x, const Shape& weight,
+                                 const paddle::optional<Shape>&) {
   return {ending_in(x, 1, {weight[0]})};
 }
 
-std::vector<DataType> logits_dtypes(const DataType&, const DataType&) {
+std::vector<DataType> logits_dtypes(const DataType&, const DataType&,
+                                    const paddle::optional<DataType>&) {
   return {DataType::FLOAT32};
 }
 
@@ -34,7 +37,8 @@ std::vector<DataType> route_dtypes(const DataType&, const paddle::optional<DataT
 
 }  // namespace
 
-std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight) {
+std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
+                                  const OptionalTensor& bias) {
   Call call(weight, "weight");
   const Shape size = weight.shape(), x_shape = shape_of(x, "x", 1, "[..., H]");
   require(size.size() == 2, "weight must have shape [E, H], but has ", size);
@@ -45,8 +49,9 @@ std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight) {
   RouterLogitsParams p{};
   p.x_dtype = call.activation_type(x, "x"), p.weight_dtype = float_type(weight, "weight");
   p.x = call.input(x, "x"), p.weight = call.input(weight, "weight");
+  p.bias = floats_of(call, bias, "bias", {size[0]});
   p.tokens = count_of(ending_in(x_shape, 1)), p.experts = size[0], p.hidden = size[1];
-  Tensor logits = call.empty(logits_shapes(x_shape, size)[0], DataType::FLOAT32);
+  Tensor logits = call.empty(logits_shapes(x_shape, size, {})[0], DataType::FLOAT32);
   p.logits = data_of<float>(logits);
   if (p.tokens > 0)
     call.run(p, cpu::router_logits, [&](auto stream) { cuda::router_logits(p, stream); });
@@ -90,7 +95,7 @@ std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int6
 }  // namespace moe::binding
 
 PD_BUILD_OP(moe_ops_router_logits)
-    .Inputs({"x", "weight"})
+    .Inputs({"x", "weight", paddle::Optional("bias")})
     .Outputs({"logits"})
     .SetKernelFn(PD_KERNEL(moe::binding::router_logits))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::logits_shapes))

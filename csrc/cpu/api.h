@@ -9,13 +9,21 @@ MOE_EXPORT void global_scale(const GlobalScaleParams& p);
 MOE_EXPORT void quantize(const QuantizeParams& p);
 MOE_EXPORT void dequantize(const QuantizeParams& p);
 
+MOE_EXPORT void quantize_rows(const QuantizeRowsParams& p);
+MOE_EXPORT void decode_rows(const DecodeRowsParams& p);
+MOE_EXPORT void swizzle(const SwizzleParams& p);
+
 // Returns the first invalid scale, or kNoScale.
 MOE_EXPORT ScaleId pack(const RepackParams& p);
 MOE_EXPORT void unpack(const RepackParams& p);
+// Packs again the panels that have a stale sample, in the matrices whose groups have rows.
+MOE_EXPORT void refresh(const RepackParams& p, const Groups& groups);
 
 MOE_EXPORT void router_logits(const RouterLogitsParams& p);
 MOE_EXPORT void route(const RouteParams& p);
 
 MOE_EXPORT void fused_moe(const MoeParams& p);
+MOE_EXPORT void fused_moe_masked(const MaskedMoeParams& p);
+MOE_EXPORT void grouped_gemm(const GroupedGemmParams& p);
 
 }  // namespace moe::cpu

@@ -1,105 +1,143 @@
 // The fused MoE on CPU. Everything between the input and the output stays float32.
-#include <algorithm>
-#include <vector>
+#include <utility>
 
 #include "cpu/api.h"
+#include "cpu/floats.h"
 #include "cpu/gemm.h"
 #include "cpu/parallel.h"
 
 namespace moe::cpu {
 namespace {
 
-constexpr int64_t kChunkFloats = 64 << 20;  // of scratch
-
-// The routes of one chunk that go to one expert.
+// Some rows on their way through one expert.
 struct Group {
   int expert;
-  std::vector<int> tokens;
-  std::vector<float> weights;
-  std::vector<float> activations;  // [tokens, intermediate]
+  std::vector<float> inputs;       // [rows, hidden]
+  std::vector<float> activations;  // [rows, intermediate]
 };
 
-std::vector<Group> group_routes(const MoeParams& p, int64_t first_token, int tokens) {
-  std::vector<Group> all(p.routes.experts()), used;
-  for (int token = 0; token < tokens; ++token) {
-    for (int choice = 0; choice < p.routes.fan_out(); ++choice) {
-      const int expert = p.routes.expert(first_token + token, choice);
-      if (expert < 0) continue;
-      all[expert].expert = expert;
-      all[expert].tokens.push_back(token);
-      all[expert].weights.push_back(p.routes.weight(first_token + token, choice));
+// From a sum to the projection's value.
+struct Epilogue {
+  GlobalScale scale;
+  const float *input_scale, *bias;
+  int64_t columns;
+
+  float operator()(float sum, int expert, int column) const {
+    return sum * scale.at(expert, column) * (input_scale ? input_scale[expert] : 1) +
+           (bias ? bias[expert * columns + column] : 0);
+  }
+};
+
+void round_blocks(std::vector<float>& x, float input_scale) {
+  for (size_t i = 0; i < x.size(); i += kBlockSize) round_block(&x[i], 1 / input_scale);
+}
+
+void project_up(const Experts& e, Group& group, int panel) {
+  const Matrices weight{e.gate_up, e.gate_up_rows(), e.hidden};
+  const Epilogue gate{e.gate_scale, e.up_input_scale, e.gate_bias, e.intermediate};
+  const Epilogue up{e.up_scale, e.up_input_scale, e.up_bias, e.intermediate};
+  const int parts = e.gated ? 2 : 1, first = panel * packed::kPanelRows / parts;
+  float* out = group.activations.data();
+  for (const PanelSums& sums : weight.multiply(group.expert, panel, group.inputs)) {
+    for (int j = 0; j < weight.rows_in(panel) / parts; ++j) {
+      const float linear = up(sums[parts * j + parts - 1], group.expert, first + j);
+      out[first + j] = e.gated ? e.activation(gate(sums[2 * j], group.expert, first + j), linear)
+                               : e.activation(linear, 1);
     }
-  }
-  for (Group& group : all) {
-    group.activations.resize(group.tokens.size() * p.intermediate);
-    if (!group.tokens.empty()) used.push_back(std::move(group));
-  }
-  return used;
-}
-
-const packed::Unit* panel_of(const packed::Unit* stack, int64_t expert, int panel, int n, int k) {
-  return stack + (expert * packed::panels_of(n) + panel) * packed::units_of(k);
-}
-
-void project_up(const MoeParams& p, const std::vector<float>& x, Group& group, int panel) {
-  std::vector<const float*> inputs;
-  for (const int64_t token : group.tokens) inputs.push_back(&x[token * p.hidden]);
-  const auto sums = multiply_panel(
-      panel_of(p.gate_up, group.expert, panel, p.gate_up_rows(), p.hidden), p.hidden, inputs);
-
-  const int parts = p.gated ? 2 : 1, first = panel * packed::kPanelRows / parts;
-  const int columns = std::min(packed::kPanelRows / parts, p.intermediate - first);
-  for (size_t i = 0; i < sums.size(); ++i) {
-    for (int j = 0; j < columns; ++j) {
-      const float up = sums[i][parts * j + parts - 1] * p.up_scale.at(group.expert, first + j);
-      group.activations[i * p.intermediate + first + j] =
-          p.gated ? silu(sums[i][2 * j] * p.gate_scale.at(group.expert, first + j)) * up : silu(up);
-    }
+    out += e.intermediate;
   }
 }
 
-void project_down(const MoeParams& p, const Group& group, int panel, std::vector<float>& out) {
-  std::vector<const float*> inputs;
-  for (size_t i = 0; i < group.tokens.size(); ++i)
-    inputs.push_back(&group.activations[i * p.intermediate]);
-  const auto sums = multiply_panel(panel_of(p.down, group.expert, panel, p.hidden, p.intermediate),
-                                   p.intermediate, inputs);
-
-  const int first = panel * packed::kPanelRows;
-  const int columns = std::min(packed::kPanelRows, p.hidden - first);
-  for (size_t i = 0; i < sums.size(); ++i)
-    for (int j = 0; j < columns; ++j)
-      out[int64_t{group.tokens[i]} * p.hidden + first + j] +=
-          group.weights[i] * (sums[i][j] * p.down_scale.at(group.expert, first + j));
-}
-
-template <typename T>
-void run_chunk(const MoeParams& p, int64_t first_token, int tokens) {
-  std::vector<float> x(int64_t{tokens} * p.hidden), out(x.size());
-  const T* const from = static_cast<const T*>(p.x) + first_token * p.hidden;
-  std::transform(from, from + x.size(), x.begin(), [](T value) { return to_float(value); });
-
-  std::vector<Group> groups = group_routes(p, first_token, tokens);
-  const int panels = packed::panels_of(p.gate_up_rows());
-  parallel_for(groups.size() * panels, 1, [&](int64_t task, int64_t) {
-    project_up(p, x, groups[task / panels], task % panels);
+// Takes the groups from their inputs to those of the second projection.
+void activate(const Experts& e, std::vector<Group>& groups) {
+  parallel_for(groups.size(), 1, [&](int64_t i, int64_t) {
+    groups[i].activations.resize(groups[i].inputs.size() / e.hidden * e.intermediate);
+    if (e.w4a4()) round_blocks(groups[i].inputs, e.up_input_scale[groups[i].expert]);
   });
+  const int panels = packed::panels_of(e.gate_up_rows());
+  parallel_for(groups.size() * panels, 1,
+               [&](int64_t task, int64_t) { project_up(e, groups[task / panels], task % panels); });
+  if (e.w4a4())
+    parallel_for(groups.size(), 1, [&](int64_t i, int64_t) {
+      round_blocks(groups[i].activations, e.down_input_scale[groups[i].expert]);
+    });
+}
+
+// Calls use(row of the group, first column, how many, their values).
+template <typename Use>
+void project_down(const Experts& e, const Group& group, int panel, Use use) {
+  const Matrices weight{e.down, e.hidden, e.intermediate};
+  const Epilogue down{e.down_scale, e.down_input_scale, e.down_bias, e.hidden};
+  const int first = panel * packed::kPanelRows, columns = weight.rows_in(panel);
+  int row = 0;
+  for (PanelSums& sums : weight.multiply(group.expert, panel, group.activations)) {
+    for (int j = 0; j < columns; ++j) sums[j] = down(sums[j], group.expert, first + j);
+    use(row++, first, columns, sums.data());
+  }
+}
+
+void run_tokens(const MoeParams& p, int64_t first_token, int64_t tokens) {
+  struct Route {
+    int64_t token;
+    float weight;
+  };
+  std::vector<std::vector<Route>> routes(p.routes.experts());
+  for (int64_t token = 0; token < tokens; ++token)
+    for (int choice = 0; choice < p.routes.fan_out(); ++choice)
+      if (const int expert = p.routes.expert(first_token + token, choice); expert >= 0)
+        routes[expert].push_back({token, p.routes.weight(first_token + token, choice)});
+
+  const std::vector<float> x = widen(p.x, p.dtype, first_token * p.hidden, tokens * p.hidden);
+  std::vector<Group> groups;
+  for (int expert = 0; expert < p.routes.experts(); ++expert) {
+    if (routes[expert].empty()) continue;
+    groups.push_back({expert, std::vector<float>(routes[expert].size() * p.hidden), {}});
+    float* to = groups.back().inputs.data();
+    for (Route& route : routes[expert]) {
+      const float weight = p.routes.weigh_inputs ? std::exchange(route.weight, 1) : 1;
+      for (int i = 0; i < p.hidden; ++i) *to++ = weight * x[route.token * p.hidden + i];
+    }
+  }
+  activate(p, groups);
+
   // A thread owns some columns of the output, and adds the experts to them in order.
+  std::vector<float> out(x.size());
   parallel_for(packed::panels_of(p.hidden), 1, [&](int64_t panel, int64_t) {
-    for (const Group& group : groups) project_down(p, group, panel, out);
+    for (const Group& group : groups)
+      project_down(p, group, panel, [&](int row, int first, int columns, const float* values) {
+        const Route route = routes[group.expert][row];
+        for (int j = 0; j < columns; ++j)
+          out[route.token * p.hidden + first + j] += route.weight * values[j];
+      });
   });
-  std::transform(out.begin(), out.end(), static_cast<T*>(p.out) + first_token * p.hidden,
-                 from_float<T>);
+  narrow(out.data(), out.size(), p.out, p.dtype, first_token * p.hidden);
 }
 
 }  // namespace
 
 void fused_moe(const MoeParams& p) {
-  const int64_t per_token = 2 * p.hidden + int64_t{p.routes.fan_out()} * p.intermediate;
-  const int64_t chunk = std::max<int64_t>(kChunkFloats / per_token, 1);
-  with_type(p.dtype, [&](auto type) {
-    for (int64_t first = 0; first < p.tokens; first += chunk)
-      run_chunk<decltype(type)>(p, first, std::min(chunk, p.tokens - first));
+  const int64_t per_token =
+      2 * p.hidden + int64_t{p.routes.fan_out()} * (p.hidden + p.intermediate);
+  const int64_t batch = std::max<int64_t>(kBatchFloats / per_token, 1);
+  for (int64_t first = 0; first < p.tokens; first += batch)
+    run_tokens(p, first, std::min(batch, p.tokens - first));
+}
+
+void fused_moe_masked(const MaskedMoeParams& p) {
+  const int panels = packed::panels_of(p.hidden);
+  for_each_batch(p.groups, p.hidden + p.intermediate, [&](const std::vector<Tile>& tiles) {
+    std::vector<Group> groups;
+    for (const Tile& tile : tiles)
+      groups.push_back(
+          {tile.group, widen(p.x, p.dtype, tile.first * p.hidden, tile.rows * p.hidden), {}});
+    activate(p, groups);
+    parallel_for(tiles.size() * panels, 1, [&](int64_t task, int64_t) {
+      const int64_t first_row = tiles[task / panels].first;
+      project_down(p, groups[task / panels], task % panels,
+                   [&](int row, int first, int columns, const float* values) {
+                     narrow(values, columns, p.out, p.dtype, (first_row + row) * p.hidden + first);
+                   });
+    });
   });
 }
 

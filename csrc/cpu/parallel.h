@@ -3,8 +3,9 @@
 #include <cstdint>
 #include <functional>
 
-// For inner loops: the library must run on any x86-64, and most have AVX2.
-#define MOE_VECTORIZED __attribute__((target_clones("arch=haswell", "default")))
+// For inner loops: the library must run on any x86-64, and most have AVX2. A clone for an "arch="
+// would be chosen on that very model alone.
+#define MOE_VECTORIZED __attribute__((target_clones("avx2", "default")))
 
 namespace moe::cpu {
 

@@ -3,19 +3,11 @@
 #include <vector>
 
 #include "cpu/api.h"
+#include "cpu/floats.h"
 #include "cpu/parallel.h"
 
 namespace moe::cpu {
 namespace {
-
-std::vector<float> widen(const void* values, DType dtype, int64_t first, int64_t count) {
-  std::vector<float> wide(count);
-  with_type(dtype, [&](auto type) {
-    const auto* from = static_cast<const decltype(type)*>(values) + first;
-    std::transform(from, from + count, wide.begin(), [](auto value) { return to_float(value); });
-  });
-  return wide;
-}
 
 MOE_VECTORIZED float dot(const float* a, const float* b, int count) {
   float lanes[kBlockSize] = {};
@@ -27,6 +19,10 @@ MOE_VECTORIZED float dot(const float* a, const float* b, int count) {
 void score(std::vector<float>& x, Scoring scoring) {
   if (scoring == Scoring::kSigmoid) {
     for (float& value : x) value = 1 / (1 + std::exp(-value));
+    return;
+  }
+  if (scoring == Scoring::kSqrtSoftplus) {
+    for (float& value : x) value = sqrt_softplus(value);
     return;
   }
   const float largest = *std::max_element(x.begin(), x.end());
@@ -75,7 +71,8 @@ void router_logits(const RouterLogitsParams& p) {
     for (int expert = 0; expert < p.experts; ++expert)
       for (int64_t token = begin; token < end; ++token)
         p.logits[token * p.experts + expert] =
-            dot(&x[(token - begin) * p.hidden], &weight[expert * p.hidden], p.hidden);
+            dot(&x[(token - begin) * p.hidden], &weight[expert * p.hidden], p.hidden) +
+            (p.bias ? p.bias[expert] : 0);
   });
 }
 

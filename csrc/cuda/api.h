@@ -33,9 +33,15 @@ MOE_EXPORT void global_scale(const GlobalScaleParams& p, void* scratch, Stream s
 MOE_EXPORT void quantize(const QuantizeParams& p, Stream stream);
 MOE_EXPORT void dequantize(const QuantizeParams& p, Stream stream);
 
+MOE_EXPORT void quantize_rows(const QuantizeRowsParams& p, Stream stream);
+MOE_EXPORT void decode_rows(const DecodeRowsParams& p, Stream stream);
+MOE_EXPORT void swizzle(const SwizzleParams& p, Stream stream);
+
 // Waits for the stream, and returns the first invalid scale or kNoScale.
 MOE_EXPORT ScaleId pack(const RepackParams& p, ScaleId* scratch, Stream stream);
 MOE_EXPORT void unpack(const RepackParams& p, Stream stream);
+// Packs again the panels that have a stale sample, in the matrices whose groups have rows.
+MOE_EXPORT void refresh(const RepackParams& p, const Groups& groups, Stream stream);
 
 MOE_EXPORT void router_logits(const RouterLogitsParams& p, Stream stream);
 MOE_EXPORT void route(const RouteParams& p, Stream stream);

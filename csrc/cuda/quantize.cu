@@ -6,11 +6,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <typename T>
-struct alignas(16) Block {
-  T values[kBlockSize];
-};
-
 // The largest magnitude is found in two steps, so that no memory needs zeroing: each matrix is cut
 // into this many slices, whose maxima one warp then joins.
 int slices_of(const GlobalScaleParams& p) {

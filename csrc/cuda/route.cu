@@ -74,9 +74,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const RoutePar
   }
   if (p.scoring == Scoring::kSoftmax) {
     softmax(scores);
-  } else {
+  } else if (p.scoring == Scoring::kSigmoid) {
 #pragma unroll
     for (float& score : scores) score = __fdividef(1, 1 + expf(-score));
+  } else {
+#pragma unroll
+    for (float& score : scores) score = sqrt_softplus(score);
   }
 
   uint32_t keys[kPerLane];

@@ -90,8 +90,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) logits_kernel(const RouterL
     const int row = i / (8 * kN), column = i % (8 * kN);
     float total = 0;
     for (const auto& of_warp : partial) total += of_warp[row][column];
-    if (first_token + row < p.tokens && first_expert + column < p.experts)
-      p.logits[(first_token + row) * p.experts + first_expert + column] = total;
+    if (const int expert = first_expert + column;
+        first_token + row < p.tokens && expert < p.experts)
+      p.logits[(first_token + row) * p.experts + expert] = p.bias ? total + p.bias[expert] : total;
   }
 }
 

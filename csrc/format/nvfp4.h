@@ -15,6 +15,11 @@ constexpr int kBlockSize = 16;
 
 using BlockCodes = uint64_t;  // element i is nibble i
 
+template <typename T>
+struct alignas(16) Block {
+  T values[kBlockSize];
+};
+
 // One multiplier for each matrix of a stack, or for each of its rows.
 struct GlobalScale {
   const float* values;

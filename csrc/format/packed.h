@@ -9,6 +9,8 @@
 // Gate and up are packed as one matrix of alternating rows, so they too meet in one thread.
 #pragma once
 
+#include <array>
+
 #include "format/nvfp4.h"
 
 namespace moe::packed {
@@ -32,8 +34,12 @@ static_assert(sizeof(Unit) == kPanelRows * kUnitK * 9 / 16, "no larger than the 
 MOE_INLINE constexpr int panels_of(int rows) { return ceil_div(rows, kPanelRows); }
 MOE_INLINE constexpr int units_of(int k) { return ceil_div(k, kUnitK); }
 
-MOE_INLINE uint32_t rotate_right(uint32_t x, int bits) { return x >> bits | x << (32 - bits); }
-MOE_INLINE uint32_t rotate_left(uint32_t x, int bits) { return rotate_right(x, 32 - bits); }
+MOE_INLINE constexpr uint32_t rotate_right(uint32_t x, int bits) {
+  return x >> bits | x << (32 - bits);
+}
+MOE_INLINE constexpr uint32_t rotate_left(uint32_t x, int bits) {
+  return rotate_right(x, 32 - bits);
+}
 
 // ---- Codes ----
 //
@@ -43,7 +49,7 @@ MOE_INLINE uint32_t rotate_left(uint32_t x, int bits) { return rotate_right(x, 3
 
 constexpr uint32_t kPairBits = 0x81C081C0;
 
-MOE_INLINE uint32_t pair_of(uint32_t word, int pair) {
+MOE_INLINE constexpr uint32_t pair_of(uint32_t word, int pair) {
   if (pair == 0) return word & kPairBits;
   if (pair < 3) return rotate_right(word, 3 * pair) & kPairBits;
   // The bits left over are 0, 1, 3 and 4. One multiply takes them to 7, 8, 15 and 6.
@@ -51,21 +57,51 @@ MOE_INLINE uint32_t pair_of(uint32_t word, int pair) {
 }
 
 // The inverse of pair_of: the bits of the word that make `pair` come out as `bits`.
-MOE_INLINE uint32_t word_of(uint32_t bits, int pair) {
+MOE_INLINE constexpr uint32_t word_of(uint32_t bits, int pair) {
   if (pair == 0) return bits;
   if (pair < 3) return rotate_left(bits, 3 * pair);
   return (bits >> 7 & 0x00030003) | (bits >> 12 & 0x00080008) | (bits >> 2 & 0x00100010);
 }
 
 // Between a checkpoint's byte of two codes and a pair.
-MOE_INLINE uint32_t widen_codes(uint32_t byte) {
+MOE_INLINE constexpr uint32_t widen_codes(uint32_t byte) {
   const uint32_t codes = (byte & 15) | (byte >> 4) << 16;
   return (codes & 0x00080008) << 12 | (codes & 0x00070007) << 6;
 }
 
-MOE_INLINE uint32_t narrow_codes(uint32_t bits) {
+MOE_INLINE constexpr uint32_t narrow_codes(uint32_t bits) {
   const uint32_t codes = (bits >> 12 & 0x00080008) | (bits >> 6 & 0x00070007);
   return (codes | codes >> 12) & 0xFF;
+}
+
+// Between a word and the checkpoint's four bytes that it holds, of which byte p is pair p.
+MOE_INLINE constexpr uint32_t scatter(uint32_t bytes) {
+  uint32_t word = 0;
+  for (int pair = 0; pair < 4; ++pair) word |= word_of(widen_codes(bytes >> 8 * pair & 0xFF), pair);
+  return word;
+}
+
+MOE_INLINE constexpr uint32_t gather(uint32_t word) {
+  uint32_t bytes = 0;
+  for (int pair = 0; pair < 4; ++pair) bytes |= narrow_codes(pair_of(word, pair)) << 8 * pair;
+  return bytes;
+}
+
+// Applies either. They only move bits, so a CPU can look up what becomes of each byte.
+template <uint32_t kMove(uint32_t)>
+MOE_INLINE uint32_t move_bits(uint32_t x) {
+#ifdef __CUDA_ARCH__
+  return kMove(x);
+#else
+  static constexpr auto kTable = [] {
+    std::array<uint32_t, 4 * 256> table{};
+    for (uint32_t i = 0; i < table.size(); ++i) table[i] = kMove(i % 256 << i / 256 * 8);
+    return table;
+  }();
+  uint32_t moved = 0;
+  for (int i = 0; i < 4; ++i) moved |= kTable[256 * i + (x >> 8 * i & 0xFF)];
+  return moved;
+#endif
 }
 
 // ---- Scales ----
@@ -75,6 +111,19 @@ MOE_INLINE uint32_t narrow_codes(uint32_t bits) {
 // magnitudes under it are cleared.
 
 using E5M3 = Minifloat<3, 22>;
+
+// From and to a checkpoint's byte, less its sign. A normal one only changes its bias.
+using E4M3 = Minifloat<3, 7>;
+constexpr uint32_t kScaleRebias = E4M3::kRebias - E5M3::kRebias;
+
+MOE_INLINE uint32_t widen_scale(uint32_t byte) {
+  return byte < E4M3::kFirstNormal ? E5M3::encode(E4M3::decode(byte)) : byte + kScaleRebias;
+}
+
+MOE_INLINE uint32_t narrow_scale(uint32_t scale) {
+  if (scale < E4M3::kFirstNormal + kScaleRebias) return E4M3::encode(E5M3::decode(scale));
+  return scale - kScaleRebias;
+}
 
 // Row `row` of the quad starts at this bit. Rows 0 and 1 lie where a bfloat16 wants them, in the
 // two halves of the word; a rotation by 8 brings rows 2 and 3 there.
@@ -94,38 +143,59 @@ struct Cell {
   uint8_t scales[4];
 };
 
-MOE_INLINE void store_cell(Unit& unit, int quad, int step, Cell cell) {
-  uint32_t scales = 0;
-  for (int row = 0; row < 4; ++row) {
-    const uint32_t scale = E5M3::encode(e4m3::decode(cell.scales[row] & 0x7F));
-    if (scale == 0) cell.codes[row] &= 0x8888888888888888;
-    scales |= rotate_left(scale, scale_bit(row));
+struct CellWords {
+  uint32_t codes[8];  // [thread of the quad][half]
+  uint32_t scales;
+
+  MOE_INLINE bool operator==(const CellWords& other) const {
+    uint32_t difference = scales ^ other.scales;
+    for (int i = 0; i < 8; ++i) difference |= codes[i] ^ other.codes[i];
+    return difference == 0;
   }
-  unit.scales[quad][step] = scales;
-  for (int lane = 0; lane < 4; ++lane) {
-    for (int half = 0; half < 2; ++half) {
-      uint32_t word = 0;
-      for (int pair = 0; pair < 4; ++pair) {
-        const uint32_t byte = cell.codes[2 * half + pair % 2] >> 8 * (lane + 4 * (pair / 2)) & 0xFF;
-        word |= word_of(widen_codes(byte), pair);
-      }
-      unit.codes[step / 2][4 * quad + lane][step % 2][half] = word;
-    }
-  }
+};
+
+MOE_INLINE void store_words(Unit& unit, int quad, int step, const CellWords& words) {
+  for (int i = 0; i < 8; ++i)
+    unit.codes[step / 2][4 * quad + i / 2][step % 2][i % 2] = words.codes[i];
+  unit.scales[quad][step] = words.scales;
 }
 
-MOE_INLINE Cell load_cell(const Unit& unit, int quad, int step) {
+MOE_INLINE CellWords load_words(const Unit& unit, int quad, int step) {
+  CellWords words;
+  for (int i = 0; i < 8; ++i)
+    words.codes[i] = unit.codes[step / 2][4 * quad + i / 2][step % 2][i % 2];
+  words.scales = unit.scales[quad][step];
+  return words;
+}
+
+// What a quad's first thread takes of a block. Each next thread takes the next bytes.
+constexpr BlockCodes kLaneBytes = 0x000000FF000000FF;
+
+MOE_INLINE CellWords encode_cell(Cell cell) {
+  CellWords words{};
+  for (int row = 0; row < 4; ++row) {
+    const uint32_t scale = widen_scale(cell.scales[row] & 0x7F);
+    if (scale == 0) cell.codes[row] &= 0x8888888888888888;
+    words.scales |= rotate_left(scale, scale_bit(row));
+  }
+  for (int i = 0; i < 8; ++i) {
+    const BlockCodes* rows = cell.codes + 2 * (i % 2);
+    const BlockCodes both =
+        (rows[0] >> i / 2 * 8 & kLaneBytes) | (rows[1] >> i / 2 * 8 & kLaneBytes) << 8;
+    words.codes[i] = move_bits<scatter>(both | both >> 16);
+  }
+  return words;
+}
+
+MOE_INLINE Cell decode_cell(const CellWords& words) {
   Cell cell{};
   for (int row = 0; row < 4; ++row)
-    cell.scales[row] = e4m3::encode(scale_of(unit.scales[quad][step], row));
-  for (int lane = 0; lane < 4; ++lane) {
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t word = unit.codes[step / 2][4 * quad + lane][step % 2][half];
-      for (int pair = 0; pair < 4; ++pair) {
-        const BlockCodes byte = narrow_codes(pair_of(word, pair));
-        cell.codes[2 * half + pair % 2] |= byte << 8 * (lane + 4 * (pair / 2));
-      }
-    }
+    cell.scales[row] = narrow_scale(rotate_right(words.scales, scale_bit(row)) & 0xFF);
+  for (int i = 0; i < 8; ++i) {
+    const BlockCodes bytes = move_bits<gather>(words.codes[i]), both = bytes | bytes << 16;
+    BlockCodes* rows = cell.codes + 2 * (i % 2);
+    rows[0] |= (both & kLaneBytes) << i / 2 * 8;
+    rows[1] |= (both >> 8 & kLaneBytes) << i / 2 * 8;
   }
   return cell;
 }

@@ -2,82 +2,101 @@
 #pragma once
 
 #include "format/packed.h"
+#include "format/swizzle.h"
 
 namespace moe {
 
 // A stack of matrices in both layouts. With two parts (gate and up), their rows alternate.
 struct RepackParams {
   BlockCodes* codes[2];  // [matrices, rows, k / 16] each
-  uint8_t* scales[2];    // the same
+  uint8_t* scales[2];    // the same, unless swizzled
   packed::Unit* units;   // [matrices, panels, units]
   int64_t matrices;
   int parts, rows, k;
+  bool swizzled;
 
   MOE_INLINE int panels() const { return packed::panels_of(parts * rows); }
-  MOE_INLINE int64_t cells() const {
-    return matrices * panels() * packed::units_of(k) * packed::kQuads * packed::kSteps;
-  }
+  MOE_INLINE int steps() const { return packed::units_of(k) * packed::kSteps; }  // of a panel
+  MOE_INLINE int64_t cells() const { return matrices * panels() * packed::kQuads * steps(); }
 };
 
-// Names a block scale as 2 * its index in its part + the part.
+// Names a block scale as 2 * the index of its codes in their part + the part.
 using ScaleId = unsigned long long;
 constexpr ScaleId kNoScale = ~ScaleId{0};
 
-class CellAddress {
+// One panel in both layouts. Its cells go by their quad, and their step along the whole of k.
+class Panel {
  public:
-  MOE_INLINE CellAddress(const RepackParams& p, int64_t cell)
-      : step(cell % packed::kSteps),
-        quad(cell / packed::kSteps % packed::kQuads),
-        unit(cell / (packed::kSteps * packed::kQuads)) {
-    const int64_t panel = unit / packed::units_of(p.k);
-    matrix_ = panel / p.panels();
-    first_row_ = panel % p.panels() * packed::kPanelRows + 4 * quad;
-    column_ = unit % packed::units_of(p.k) * packed::kSteps + step;
+  MOE_INLINE Panel(const RepackParams& p, int64_t index)
+      : p_(p),
+        units_(p.units + index * packed::units_of(p.k)),
+        matrix_(index / p.panels()),
+        first_row_(index % p.panels() * packed::kPanelRows) {}
+
+  MOE_INLINE int64_t matrix() const { return matrix_; }
+
+  // Returns the cell's first invalid scale, or kNoScale.
+  MOE_INLINE ScaleId pack(int quad, int step) const {
+    ScaleId invalid = kNoScale;
+    const packed::CellWords words = packed::encode_cell(read(quad, step, invalid));
+    packed::store_words(units_[step / packed::kSteps], quad, step % packed::kSteps, words);
+    return invalid;
   }
 
-  // Calls body(row of the cell, part, index of the block in that part), except for padding.
+  // Skips a part whose pointers are null.
+  MOE_INLINE void unpack(int quad, int step) const {
+    const packed::Cell cell = packed::decode_cell(packed_words(quad, step));
+    for_each_block(quad, step, [&](int row, int part, int64_t codes, int64_t scale) {
+      if (!p_.codes[part]) return;
+      p_.codes[part][codes] = cell.codes[row];
+      p_.scales[part][scale] = cell.scales[row];
+    });
+  }
+
+  // A quad's sample is the cell by which a change in its source is noticed. The samples lie on the
+  // panel's diagonal, so they cross every row and every 32nd part of k.
+  MOE_INLINE int sample(int quad) const { return quad * (p_.k / kBlockSize) / packed::kQuads; }
+
+  MOE_INLINE bool is_stale(int quad) const {
+    ScaleId invalid = kNoScale;
+    return !(packed::encode_cell(read(quad, sample(quad), invalid)) ==
+             packed_words(quad, sample(quad)));
+  }
+
+ private:
+  // Calls body(row of the cell, part, index of its codes, index of its scale), except for padding.
   template <typename Body>
-  MOE_INLINE void for_each_block(const RepackParams& p, Body body) const {
-    const int columns = p.k / kBlockSize;
+  MOE_INLINE void for_each_block(int quad, int step, Body body) const {
+    const ScaleLayout scales{p_.rows, p_.k / kBlockSize, p_.swizzled};
+    const int shift = p_.parts - 1, first = (first_row_ + 4 * quad) >> shift;
+    // Rows come in sixteens, so a quad has all of its own or none.
+    if (first >= p_.rows || step >= scales.columns) return;
     for (int i = 0; i < 4; ++i) {
-      const int row = (first_row_ + i) / p.parts;
-      if (row < p.rows && column_ < columns)
-        body(i, i % p.parts, (matrix_ * p.rows + row) * columns + column_);
+      const int row = first + (i >> shift);
+      body(i, i & shift, (matrix_ * p_.rows + row) * scales.columns + step,
+           scales.at(matrix_, row, step));
     }
   }
 
-  const int step, quad;
-  const int64_t unit;
+  MOE_INLINE packed::Cell read(int quad, int step, ScaleId& invalid) const {
+    packed::Cell cell{};
+    for_each_block(quad, step, [&](int row, int part, int64_t codes, int64_t scale) {
+      cell.codes[row] = p_.codes[part][codes];
+      cell.scales[row] = p_.scales[part][scale];
+      if (!packed::is_valid_scale(cell.scales[row]))
+        invalid = lesser<ScaleId>(invalid, 2 * codes + part);
+    });
+    return cell;
+  }
 
- private:
+  MOE_INLINE packed::CellWords packed_words(int quad, int step) const {
+    return packed::load_words(units_[step / packed::kSteps], quad, step % packed::kSteps);
+  }
+
+  const RepackParams& p_;
+  packed::Unit* units_;
   int64_t matrix_;
-  int first_row_, column_;
+  int first_row_;
 };
-
-// Returns the cell's first invalid scale, or kNoScale.
-MOE_INLINE ScaleId pack_cell(const RepackParams& p, int64_t index) {
-  const CellAddress at(p, index);
-  packed::Cell cell{};
-  ScaleId invalid = kNoScale;
-  at.for_each_block(p, [&](int row, int part, int64_t block) {
-    cell.codes[row] = p.codes[part][block];
-    cell.scales[row] = p.scales[part][block];
-    if (!packed::is_valid_scale(cell.scales[row]))
-      invalid = lesser<ScaleId>(invalid, 2 * block + part);
-  });
-  packed::store_cell(p.units[at.unit], at.quad, at.step, cell);
-  return invalid;
-}
-
-// Skips a part whose pointers are null.
-MOE_INLINE void unpack_cell(const RepackParams& p, int64_t index) {
-  const CellAddress at(p, index);
-  const packed::Cell cell = packed::load_cell(p.units[at.unit], at.quad, at.step);
-  at.for_each_block(p, [&](int row, int part, int64_t block) {
-    if (!p.codes[part]) return;
-    p.codes[part][block] = cell.codes[row];
-    p.scales[part][block] = cell.scales[row];
-  });
-}
 
 }  // namespace moe

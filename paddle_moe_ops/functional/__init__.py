@@ -1,7 +1,18 @@
 """The operators. Each runs where its tensors are, on the CPU or a Hopper GPU."""
 
-from paddle_moe_ops.functional.moe import fused_moe
-from paddle_moe_ops.functional.pack import PackedExperts, PackedWeight, pack_experts, pack_weight
+from paddle_moe_ops.functional.activations import (
+    nvfp4_quantize_activations,
+    swizzle_scales,
+    unswizzle_scales,
+)
+from paddle_moe_ops.functional.experts import PackedExperts, pack_experts
+from paddle_moe_ops.functional.gemm import (
+    nvfp4_grouped_gemm,
+    nvfp4_grouped_gemm_masked,
+    nvfp4_linear,
+)
+from paddle_moe_ops.functional.moe import fused_moe, fused_moe_masked
+from paddle_moe_ops.functional.pack import PackedWeight, pack_weight
 from paddle_moe_ops.functional.quantize import NVFP4Tensor, nvfp4_dequantize, nvfp4_quantize
 from paddle_moe_ops.functional.route import moe_route, router_logits
 
@@ -10,10 +21,17 @@ __all__ = [
     "PackedExperts",
     "PackedWeight",
     "fused_moe",
+    "fused_moe_masked",
     "moe_route",
     "nvfp4_dequantize",
+    "nvfp4_grouped_gemm",
+    "nvfp4_grouped_gemm_masked",
+    "nvfp4_linear",
     "nvfp4_quantize",
+    "nvfp4_quantize_activations",
     "pack_experts",
     "pack_weight",
     "router_logits",
+    "swizzle_scales",
+    "unswizzle_scales",
 ]

@@ -1,10 +1,12 @@
-"""Checks of the arguments that are not tensors. The native code checks those that are."""
+"""Checks of the arguments that the native code does not get to see."""
 
 import numbers
 import operator
 from typing import Any
 
 import numpy as np
+
+from paddle_moe_ops._native import require_tensor
 
 
 def require_type(name: str, value: object, expected: type) -> None:
@@ -33,3 +35,16 @@ def as_float(name: str, value: object) -> float:
 def dtype_name(dtype: Any) -> str:
     """The common name of a dtype, be it a string, Paddle's or NumPy's."""
     return str(getattr(dtype, "__name__", dtype)).removeprefix("paddle.")
+
+
+def require_dtype(name: str, tensor: Any, dtypes: tuple[str, ...]) -> None:
+    require_tensor(name, tensor)
+    if (dtype := dtype_name(tensor.dtype)) not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(dtypes)}, but is {dtype}")
+
+
+def require_like(name: str, tensor: Any, dtypes: tuple[str, ...], *shapes: list[int]) -> None:
+    """The message gives the first of the shapes. The others are tolerated."""
+    require_dtype(name, tensor, dtypes)
+    if list(tensor.shape) not in shapes:
+        raise ValueError(f"{name} must have shape {shapes[0]}, but has {list(tensor.shape)}")

@@ -4,7 +4,7 @@ from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.functional._arguments import as_int, require_type
-from paddle_moe_ops.functional.pack import PackedExperts
+from paddle_moe_ops.functional.experts import PackedExperts
 
 
 def fused_moe(
@@ -14,6 +14,9 @@ def fused_moe(
     topk_weights: Tensor,
     *,
     expert_offset: int = 0,
+    precision: str = "w4a16",
+    shared_weights: Tensor | None = None,
+    weigh_inputs: bool = False,
 ) -> Tensor:
     """Run each token through its experts, and return the weighted sum with the shape of `x`.
 
@@ -24,21 +27,41 @@ def fused_moe(
             A repeated id counts each time.
         topk_weights: float32 `[..., k]`.
         expert_offset: the id of the first of these experts, where they are a share of a layer's.
+        precision: "w4a16", or "w4a4", which rounds each projection's input to NVFP4 with the input
+            scales of `experts`.
+        shared_weights: float32 `[...]` or `[..., 1]`, each token's weight for the shared experts.
+            By default it is 1.
+        weigh_inputs: multiply the experts' inputs by the weights, instead of their outputs.
     """
     require_type("experts", experts, PackedExperts)
-    gate_up, down = experts._gate_up, experts._down
-    scales = gate_up._global_scales
     return _native.call(
         "fused_moe",
-        {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights},
-        gate_up._units,
-        down._units,
-        scales[0] if experts.gated else None,
-        scales[-1],
-        down._global_scales[0],
-        experts.hidden_size,
-        experts.intermediate_size,
-        experts.num_shared,
-        _native.LAYOUT_VERSION,
+        {
+            "x": x,
+            "topk_ids": topk_ids,
+            "topk_weights": topk_weights,
+            "shared_weights": shared_weights,
+        },
+        *experts._operands(precision),
         as_int("expert_offset", expert_offset),
+        bool(weigh_inputs),
+        optional=("shared_weights",),
     )[0]
+
+
+def fused_moe_masked(
+    x: Tensor, experts: PackedExperts, masked_m: Tensor, *, precision: str = "w4a16"
+) -> Tensor:
+    """Run `x[e, :masked_m[e]]` through expert `e`, and return the results, unweighted, like `x`.
+
+    Rows past the mask are not used, and in the result they are not written: they may hold NaN.
+
+    Args:
+        x: bfloat16 or float16 `[E, M, H]`; on the CPU also float32.
+        experts: from `pack_experts`. Its shared experts take no part.
+        masked_m: int32 or int64 `[E]`, clamped to 0 and M.
+        precision: as for `fused_moe`.
+    """
+    require_type("experts", experts, PackedExperts)
+    tensors = {"x": x, "masked_m": masked_m}
+    return _native.call("fused_moe_masked", tensors, *experts._operands(precision))[0]

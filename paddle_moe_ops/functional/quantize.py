@@ -7,7 +7,7 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_moe_ops import _native
-from paddle_moe_ops.functional._arguments import dtype_name, require_type
+from paddle_moe_ops.functional._arguments import dtype_name, require_dtype, require_type
 
 BLOCK_SIZE = 16
 
@@ -22,14 +22,9 @@ class NVFP4Tensor:
     """
 
     def __init__(self, codes: Tensor, scales: Tensor, global_scale: Tensor) -> None:
-        for name, tensor, dtypes in (
-            ("codes", codes, ("uint8",)),
-            ("scales", scales, ("float8_e4m3fn", "uint8")),
-            ("global_scale", global_scale, ("float32",)),
-        ):
-            _native.require_tensor(name, tensor)
-            if (dtype := dtype_name(tensor.dtype)) not in dtypes:
-                raise TypeError(f"{name} must be {' or '.join(dtypes)}, but is {dtype}")
+        require_dtype("codes", codes, ("uint8",))
+        require_dtype("scales", scales, ("float8_e4m3fn", "uint8"))
+        require_dtype("global_scale", global_scale, ("float32",))
         if codes.ndim < 2 or 2 * codes.shape[-1] % BLOCK_SIZE:
             raise ValueError(
                 "codes must have shape [..., N, K / 2] with K a multiple of 16, "

@@ -6,14 +6,16 @@ from paddle_moe_ops import _native
 from paddle_moe_ops.functional._arguments import as_float, as_int, require_type
 
 
-def router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in float32: logits rounded to 16 bits would reroute some tokens.
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` in float32: logits rounded to 16 bits would reroute some tokens.
 
     Args:
         x: bfloat16 or float16 `[..., H]`; on the CPU also float32.
         weight: bfloat16, float16 or float32 `[E, H]`.
+        bias: float32 `[E]`.
     """
-    return _native.call("router_logits", {"x": x, "weight": weight})[0]
+    tensors = {"x": x, "weight": weight, "bias": bias}
+    return _native.call("router_logits", tensors, optional=("bias",))[0]
 
 
 def moe_route(
@@ -32,7 +34,7 @@ def moe_route(
     Args:
         logits: float32, bfloat16 or float16 `[..., E]`.
         top_k: experts for each token.
-        scoring: "softmax" or "sigmoid", which turns logits into scores.
+        scoring: "softmax", "sigmoid" or "sqrtsoftplus", which turns logits into scores.
         correction_bias: float32 `[E]`, added to the scores for the choice but not for the weights.
         n_group: the experts form this many equal groups, ranked by their two best biased scores.
         topk_group: only this many groups are chosen from.
@@ -49,6 +51,6 @@ def moe_route(
         as_int("topk_group", topk_group),
         bool(renormalize),
         as_float("routed_scaling_factor", routed_scaling_factor),
-        optional="correction_bias",
+        optional=("correction_bias",),
     )
     return ids, weights

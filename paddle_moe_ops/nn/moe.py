@@ -17,7 +17,7 @@ from paddle_moe_ops.checkpoint.load import require_runnable, stack_of
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import TensorParallel
 from paddle_moe_ops.functional._arguments import as_int
-from paddle_moe_ops.functional.pack import require_activation
+from paddle_moe_ops.functional.experts import require_activation
 from paddle_moe_ops.nn import stacks
 from paddle_moe_ops.nn.float_block import FloatBlock
 from paddle_moe_ops.nn.float_weights import Stack, Weight
