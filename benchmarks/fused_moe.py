@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from analysis import Row, headline
 from problem import SHAPES, TOKENS, random_batch, shape_named
 from timing import floor_us, measure_machine
 
 HERE = Path(__file__).resolve().parent
 PEERS = ["marlin", "hum-idx", "hum-grp", "torch-bf16"]
-Row = dict[str, Any]
 
 
 def run_workers(names: list[str], work: Path, timeout: float) -> None:
@@ -75,7 +75,8 @@ def collect(args: argparse.Namespace, work: Path, machine: dict[str, Any]) -> li
             rows[result.pop("shape"), result.pop("tokens")]["results"][path.stem] = result
     for row in rows.values():
         times = {name: r["us"] for name, r in row["results"].items() if r["correct"]}
-        ours = times.pop("ours", None)
+        ours, w4a4 = times.pop("ours", None), times.pop("ours-w4a4", None)
+        row["w4a4_cost"] = w4a4 / ours if ours and w4a4 else None
         row["speedup"] = min(times.values()) / ours if ours and times else None
     return list(rows.values())
 
@@ -94,16 +95,11 @@ def print_table(rows: list[Row], names: list[str]) -> None:
             f"{row['speedup']:.2f}" if row["speedup"] else "-",
         ]
         print(f"{row['shape']:<18}{row['tokens']:>6}" + "".join(f"{cell:>11}" for cell in cells))
-    groups = {
-        "all cells": rows,
-        "1 token": [row for row in rows if row["tokens"] == 1],
-        "512 tokens and more": [row for row in rows if row["tokens"] >= 512],
-    }
-    for title, group in groups.items():
-        speedups = [row["speedup"] for row in group]
-        if speedups and all(speedups):
-            mean = statistics.geometric_mean(speedups)
-            print(f"{title}: geometric mean {mean:.3f}x, worst {min(speedups):.3f}x")
+    for title, speedup in headline(rows).items():
+        print(f"{title}: {speedup:.3f}x")
+    if all(costs := [row["w4a4_cost"] for row in rows]):
+        mean = statistics.geometric_mean(costs)
+        print(f"W4A4 takes {mean:.3f}x the time of W4A16, and at most {max(costs):.3f}x")
 
 
 def main() -> int:
@@ -112,6 +108,12 @@ def main() -> int:
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), help="names, or E,k,H,I")
     parser.add_argument("--tokens", nargs="+", type=int, default=list(TOKENS))
     parser.add_argument("--skew", type=float, default=0.0, help="0.6 is like a trained router")
+    parser.add_argument(
+        "--precision",
+        choices=["w4a16", "w4a4"],
+        default="w4a16",
+        help="w4a4 also times ours that way, and compares the two",
+    )
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument(
         "--binaries",
@@ -131,7 +133,7 @@ def main() -> int:
     machine["packages"] = [f"{package.name}=={package.version}" for package in found]
     machine["packages"] += (args.binaries / "VERSIONS").read_text().split()
     torch.cuda.empty_cache()
-    names = ["ours", *args.peers]
+    names = ["ours", *(["ours-w4a4"] if args.precision == "w4a4" else []), *args.peers]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         work = Path(folder)
         with tarfile.open(args.binaries / "peers.tar.xz") as archive:

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import torch
 from paddle.device.cuda.graphs import CUDAGraph
-from problem import BF16, DEVICE, FP8, Batch, Shape, Weight
+from problem import BF16, DEVICE, DOWN_INPUT_SCALE, FP8, UP_INPUT_SCALE, Batch, Shape, Weight
 from timing import time_replays
 
 from paddle_moe_ops import functional as F
@@ -38,20 +38,29 @@ def time_paddle(work: Callable[[], paddle.Tensor]) -> tuple[float, np.ndarray]:
 
 
 class Ours:
-    def __init__(self, shape: Shape, gate_up: Weight, down: Weight) -> None:
+    def __init__(
+        self, shape: Shape, gate_up: Weight, down: Weight, precision: str = "w4a16"
+    ) -> None:
         def rows(weight: Weight, index: slice) -> F.NVFP4Tensor:
             parts = (weight.codes[:, index], weight.scales[:, index], weight.global_scale)
             return F.NVFP4Tensor(*map(to_paddle, parts))
 
         gate, up = slice(shape.intermediate), slice(shape.intermediate, None)
         self.experts = F.pack_experts(
-            rows(gate_up, gate), rows(gate_up, up), rows(down, slice(None))
+            rows(gate_up, gate),
+            rows(gate_up, up),
+            rows(down, slice(None)),
+            up_input_scale=to_paddle(torch.tensor(UP_INPUT_SCALE)),
+            down_input_scale=to_paddle(torch.tensor(DOWN_INPUT_SCALE)),
         )
+        self.precision = precision
 
     def compile_jobs(self, tokens: int) -> list[Callable[[], object]]:
         return []
 
     def measure(self, batch: Batch) -> tuple[float, torch.Tensor]:
         x, ids, weights = map(to_paddle, batch)
-        microseconds, out = time_paddle(lambda: F.fused_moe(x, self.experts, ids, weights))
+        microseconds, out = time_paddle(
+            lambda: F.fused_moe(x, self.experts, ids, weights, precision=self.precision)
+        )
         return microseconds, torch.from_numpy(out).view(BF16).to(DEVICE)

@@ -10,6 +10,8 @@ DEVICE = "cuda"
 BF16, FP8, I32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# For W4A4, one for all experts as ModelOpt writes them: about the largest input, over 6 * 448.
+UP_INPUT_SCALE, DOWN_INPUT_SCALE = 5 / 2688, 20 / 2688
 
 
 class Shape(NamedTuple):
@@ -100,11 +102,24 @@ def random_batch(shape: Shape, tokens: int, skew: float = 0.0) -> Batch:
     return Batch(x.to(BF16), ids.to(DEVICE, I32), weights.to(DEVICE))
 
 
-def reference(batch: Batch, gate_up: Weight, down: Weight) -> Tensor:
+def round_to_nvfp4(x: Tensor, input_scale: float) -> Tensor:
+    inverse = 1 / torch.tensor(input_scale, device=DEVICE)
+    blocks = x.unflatten(1, (-1, 16))
+    scales = (inverse * (blocks.abs().amax(2, keepdim=True) / 6)).clamp(max=448).to(FP8).float()
+    codes = torch.where(scales > 0, blocks * (inverse / scales), 0).clamp(-6, 6)
+    spacing = torch.where(codes.abs() < 2, 0.5, torch.where(codes.abs() < 4, 1.0, 2.0))
+    return ((codes / spacing).round() * spacing * scales).flatten(1) * input_scale
+
+
+def reference(batch: Batch, gate_up: Weight, down: Weight, precision: str = "w4a16") -> Tensor:
+    def project(x: Tensor, weight: Tensor, input_scale: float) -> Tensor:
+        return (round_to_nvfp4(x, input_scale) if precision == "w4a4" else x) @ weight.T
+
     out = torch.zeros_like(batch.x, dtype=torch.float32)
     for expert in batch.ids.unique().tolist():
         rows, slots = (batch.ids == expert).nonzero(as_tuple=True)
-        gate, up = (batch.x[rows].float() @ gate_up.dequantize(expert).T).chunk(2, dim=1)
-        y = (torch.nn.functional.silu(gate) * up) @ down.dequantize(expert).T
+        both = project(batch.x[rows].float(), gate_up.dequantize(expert), UP_INPUT_SCALE)
+        gate, up = both.chunk(2, dim=1)
+        y = project(torch.nn.functional.silu(gate) * up, down.dequantize(expert), DOWN_INPUT_SCALE)
         out[rows] += y * batch.weights[rows, slots, None]
     return out

@@ -8,6 +8,7 @@ import itertools
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,10 +19,11 @@ CHECKED_ROWS = 32
 
 def main(name: str, work: Path) -> None:
     cells = json.loads((work / "cells.json").read_text())
-    if name == "ours":
+    precision = "w4a4" if name == "ours-w4a4" else "w4a16"
+    if name.startswith("ours"):
         from ours import Ours
 
-        make, tolerance = Ours, 0.006
+        make, tolerance = partial(Ours, precision=precision), 0.04 if precision == "w4a4" else 0.006
     else:
         from peers import PEERS, load_binaries
 
@@ -38,7 +40,7 @@ def main(name: str, work: Path) -> None:
             # Rows spread over each batch, its last one included.
             spread = [torch.linspace(0, t - 1, CHECKED_ROWS).long() for t in cells["tokens"]]
             rows = torch.cat(spread).unique().to(DEVICE)
-            layers[label] = (layer, batch, rows, reference(batch.rows(rows), *weights))
+            layers[label] = (layer, batch, rows, reference(batch.rows(rows), *weights, precision))
             for tokens in cells["tokens"]:
                 for job in layer.compile_jobs(tokens):
                     pool.submit(job)

@@ -1,7 +1,6 @@
 """The drop-ins for FlashInfer, and the packs that they keep."""
 
 import gc
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -47,8 +46,8 @@ def finish():
 
 
 @pytest.fixture(autouse=True)
-def no_packs_left():
-    gc.collect()
+def no_packs_yet(monkeypatch):
+    monkeypatch.setattr(compat.packs, "_packs", {})
 
 
 @pytest.fixture
@@ -246,20 +245,25 @@ def faint_weight(gemm):
     return weight
 
 
-def test_a_new_tensor_at_an_old_address(device, packings):
+def test_new_tensors_where_the_allocator_puts_them(device, packings):
     gemm = Gemm()
-    weights = [faint_weight(gemm)]
-    weights.append(unsampled_change(weights[0]))
-    addresses = []
-    for weight in weights * 8:
-        tensors = stored(weight)
+    first = faint_weight(gemm)
+    for weight in [first, unsampled_change(first)] * 4:
+        gemm.check(stored(weight), weight)
+    assert len(packings) == 8
+    assert compat.packed_bytes() == EXPERTS * 256 * 256 * 9 // 16
+
+
+def test_a_new_tensor_at_an_old_address(cpu):
+    gemm = Gemm()
+    first = faint_weight(gemm)
+    arrays = [t.numpy().copy() for t in stored(first)]
+    for weight in (first, unsampled_change(first)):
+        arrays[0][:], arrays[1][:] = weight.codes, reference.swizzle(weight.scales)
+        tensors = [paddle.Tensor(value=a, place=paddle.CPUPlace(), zero_copy=True) for a in arrays]
+        assert [t.data_ptr() for t in tensors] == [a.ctypes.data for a in arrays]
         gemm.check(tensors, weight)
-        addresses.append([t.data_ptr() for t in tensors])
-        del tensors
-    assert len(packings) == len(addresses)
-    assert compat.packed_bytes() < 2 * EXPERTS * 256 * 256 * 9 // 16
-    if not any(old == new for old, new in itertools.pairwise(addresses)):
-        pytest.skip("the allocator did not hand the addresses out again")
+        tensors.clear()
 
 
 @pytest.mark.parametrize("part", [0, 1], ids=["codes", "scales"])
@@ -281,7 +285,7 @@ def test_changes_that_paddle_does_not_count(device, part, how):
     gemm.check(tensors, weight)
 
 
-@pytest.mark.parametrize("where", [np.s_[2, 143], np.s_[0, 77], np.s_[1, :, 96:]])
+@pytest.mark.parametrize("where", [np.s_[2, 143], np.s_[0, 77], np.s_[1, :128, 96:]])
 def test_one_row_or_a_band_of_columns_changes(device, where):
     gemm = Gemm()
     weight = gemm.new_weight()

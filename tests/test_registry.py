@@ -123,5 +123,9 @@ def test_both_moes_with_every_option(cpu):
 
 def test_a_wrong_argument_in_a_program_is_an_exception(cpu):
     weight = F.pack_weight(nvfp4(random_weight(np.random.default_rng(0), 16, 32)))
-    with pytest.raises(Exception, match=r"x must have shape \[2, 32\], but has \[2, 48\]"):
-        static(lambda x: F.nvfp4_linear(x, weight), None, None)(tensor(np.ones((2, 48), "f")))
+
+    def linear(x):
+        return F.nvfp4_linear(x, weight)
+
+    with pytest.raises(OSError, match=r"x must have shape \[2, 32\], but has \[2, 48\]"):
+        static(linear, None, None)(tensor(np.ones((2, 48), "f")))

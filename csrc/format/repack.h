@@ -54,7 +54,7 @@ class Panel {
   }
 
   // A quad's sample is the cell by which a change in its source is noticed. The samples lie on the
-  // panel's diagonal, so they cross every row and every 32nd part of k.
+  // panel's diagonal, so they cross every row, and spread along k.
   MOE_INLINE int sample(int quad) const { return quad * (p_.k / kBlockSize) / packed::kQuads; }
 
   MOE_INLINE bool is_stale(int quad) const {
