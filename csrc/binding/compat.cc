@@ -1,7 +1,7 @@
 #include "binding/compat.h"
 
 #include "binding/operands.h"
-#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/tensor_utils.h"
 
 namespace moe::binding {
 namespace {
@@ -9,6 +9,10 @@ namespace {
 phi::DenseTensor& dense_of(const Tensor& tensor) {
   require(tensor.is_dense_tensor(), "a sparse or distributed tensor cannot be an operand");
   return static_cast<phi::DenseTensor&>(*tensor.impl());
+}
+
+const std::shared_ptr<phi::Allocation>& allocation_of(const Tensor& tensor) {
+  return phi::DenseTensorUtils::GetHolder(dense_of(tensor));
 }
 
 RepackParams describe(Call& call, const Tensor& codes, const Tensor& scales, const Tensor& units,
@@ -24,11 +28,10 @@ RepackParams describe(Call& call, const Tensor& codes, const Tensor& scales, con
 
 }  // namespace
 
-Memory::Memory(const Tensor& tensor)
-    : allocation_(dense_of(tensor).Holder()), tensor_(tensor.impl()) {}
+Memory::Memory(const Tensor& tensor) : allocation_(allocation_of(tensor)), tensor_(tensor.impl()) {}
 
 bool Memory::holds(const Tensor& tensor) const {
-  return !is_freed() && allocation_.lock() == dense_of(tensor).Holder();
+  return !is_freed() && allocation_.lock() == allocation_of(tensor);
 }
 
 std::vector<Tensor> view(const Tensor& tensor, const Shape& shape, const Shape& strides,
