@@ -5,6 +5,11 @@
 
 namespace moe::binding {
 
+std::vector<Tensor> partial_rope_inplace(const Tensor& x, const OptionalTensor& key,
+                                         const Tensor& positions, const Tensor& cache,
+                                         const std::string& order, const Shape& x_layout,
+                                         const Shape& key_layout);
+
 std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight);
 
 std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "params.h"
+#include "rope.h"
 
 namespace moe::cpu {
 
@@ -15,6 +16,8 @@ MOE_EXPORT void unpack(const RepackParams& p);
 
 MOE_EXPORT void router_logits(const RouterLogitsParams& p);
 MOE_EXPORT void route(const RouteParams& p);
+
+MOE_EXPORT void partial_rope(const RopeParams& p);
 
 MOE_EXPORT void fused_moe(const MoeParams& p);
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 
 #include "params.h"
+#include "rope.h"
 
 namespace moe::cuda {
 
@@ -39,6 +40,8 @@ MOE_EXPORT void unpack(const RepackParams& p, Stream stream);
 
 MOE_EXPORT void router_logits(const RouterLogitsParams& p, Stream stream);
 MOE_EXPORT void route(const RouteParams& p, Stream stream);
+
+MOE_EXPORT void partial_rope(const RopeParams& p, Stream stream);
 
 MOE_EXPORT size_t fused_moe_scratch_bytes(const MoeParams& p);
 MOE_EXPORT void fused_moe(const MoeParams& p, void* scratch, Stream stream);

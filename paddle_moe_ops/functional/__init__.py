@@ -3,6 +3,7 @@
 from paddle_moe_ops.functional.moe import fused_moe
 from paddle_moe_ops.functional.pack import PackedExperts, PackedWeight, pack_experts, pack_weight
 from paddle_moe_ops.functional.quantize import NVFP4Tensor, nvfp4_dequantize, nvfp4_quantize
+from paddle_moe_ops.functional.rope import fused_partial_rope, fused_partial_rope_
 from paddle_moe_ops.functional.route import moe_route, router_logits
 
 __all__ = [
@@ -10,6 +11,8 @@ __all__ = [
     "PackedExperts",
     "PackedWeight",
     "fused_moe",
+    "fused_partial_rope",
+    "fused_partial_rope_",
     "moe_route",
     "nvfp4_dequantize",
     "nvfp4_quantize",
