@@ -33,6 +33,7 @@ auto entry(std::vector<Tensor> (*op)(Args...)) {
 PYBIND11_MODULE(paddle_moe_binding, module) {
   using namespace moe::binding;
   module.attr("LAYOUT_VERSION") = moe::packed::kVersion;
+  module.def("partial_rope_grad", entry(partial_rope_grad));
   module.def("partial_rope_inplace", entry(partial_rope_inplace));
   module.def("router_logits", entry(router_logits));
   module.def("route", entry(route));

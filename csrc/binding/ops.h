@@ -5,6 +5,9 @@
 
 namespace moe::binding {
 
+// The forward pass has none, as only the registry records it for autograd.
+std::vector<Tensor> partial_rope_grad(const Tensor& out_grad, const Tensor& cos, const Tensor& sin);
+
 std::vector<Tensor> partial_rope_inplace(const Tensor& x, const OptionalTensor& key,
                                          const Tensor& positions, const Tensor& cache,
                                          const std::string& order, const Shape& x_layout,

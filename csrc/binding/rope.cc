@@ -1,5 +1,6 @@
 // Paddle's fused_partial_rope, and its gradient.
 #include "binding/call.h"
+#include "binding/ops.h"
 #include "binding/rope_checks.h"
 
 namespace moe::binding {
@@ -33,12 +34,8 @@ Tensor rotate(RopeForm form, const Tensor& x, const Tensor& cos, const Tensor& s
   return out;
 }
 
-std::vector<Tensor> rope_forward(const Tensor& x, const Tensor& cos, const Tensor& sin) {
+std::vector<Tensor> partial_rope(const Tensor& x, const Tensor& cos, const Tensor& sin) {
   return {rotate(RopeForm::kForward, x, cos, sin)};
-}
-
-std::vector<Tensor> rope_backward(const Tensor& out_grad, const Tensor& cos, const Tensor& sin) {
-  return {rotate(RopeForm::kBackward, out_grad, cos, sin)};
 }
 
 std::vector<Shape> rope_shapes(const Shape& x, const Shape&, const Shape&) { return {x}; }
@@ -48,12 +45,18 @@ std::vector<DataType> rope_dtypes(const DataType& x, const DataType&, const Data
 }
 
 }  // namespace
+
+std::vector<Tensor> partial_rope_grad(const Tensor& out_grad, const Tensor& cos,
+                                      const Tensor& sin) {
+  return {rotate(RopeForm::kBackward, out_grad, cos, sin)};
+}
+
 }  // namespace moe::binding
 
 PD_BUILD_OP(moe_ops_partial_rope)
     .Inputs({"x", "cos", "sin"})
     .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(moe::binding::rope_forward))
+    .SetKernelFn(PD_KERNEL(moe::binding::partial_rope))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::rope_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::rope_dtypes));
 
@@ -61,6 +64,6 @@ PD_BUILD_OP(moe_ops_partial_rope)
 PD_BUILD_GRAD_OP(moe_ops_partial_rope)
     .Inputs({paddle::Grad("out"), "cos", "sin"})
     .Outputs({paddle::Grad("x")})
-    .SetKernelFn(PD_KERNEL(moe::binding::rope_backward))
+    .SetKernelFn(PD_KERNEL(moe::binding::partial_rope_grad))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::rope_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::rope_dtypes));

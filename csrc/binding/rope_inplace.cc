@@ -90,8 +90,9 @@ std::vector<Tensor> partial_rope_inplace(const Tensor& x, const OptionalTensor& 
   RopeParams p{};
   p.form = order_named(order), p.dtype = float_type(x, "x");
   require_dtype(positions, "position_ids", {DataType::INT32, DataType::INT64});
-  if (cache.dtype() != DataType::FLOAT32)
-    require_dtype(cache, "cos_sin_cache, unless it is float32,", {x.dtype()});
+  if (cache.dtype() != x.dtype() && cache.dtype() != DataType::FLOAT32)
+    fail("TypeError", "cos_sin_cache must be float32 or have the dtype of x, ", x.dtype(),
+         ", but is ", cache.dtype());
   const Shape token_axes = positions.shape(), table = cache.shape();
   require(table.size() == 2, "cos_sin_cache must have shape [positions, P], but has ", table);
   const int64_t tokens = count_of(token_axes), rotary = table[1];
@@ -105,6 +106,10 @@ std::vector<Tensor> partial_rope_inplace(const Tensor& x, const OptionalTensor& 
   }
   const int64_t heads = tokens * (of_x.count() + (key ? of_key->count() : 0));
   require_head_count(heads);
+#if MOE_PADDLE_MAJOR < 3
+  // The registry refuses an output that has no memory. This handle is its own, not the caller's.
+  if (!x.initialized()) const_cast<Tensor&>(x).set_impl(call.empty(x.shape(), x.dtype()).impl());
+#endif
   if (heads == 0 || cache.numel() == 0) return {};
 
   p.x = of_x.heads();

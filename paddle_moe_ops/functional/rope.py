@@ -76,7 +76,7 @@ def fused_partial_rope_(
         )
     elif (key_start, key_num_heads, key_head_dim, key_rotary_offset) != (0, None, None, None):
         raise ValueError("the key_* arguments describe key, but key is None")
-    _native.call(
+    results = _native.call(
         "partial_rope_inplace",
         {"x": x, "key": key, "position_ids": position_ids, "cos_sin_cache": cos_sin_cache},
         order,
@@ -84,6 +84,10 @@ def fused_partial_rope_(
         key_layout,
         optional="key",
     )
+    if not paddle.in_dynamic_mode():
+        _rebind(x, results[0])
+        if key is not None:
+            _rebind(key, results[1])
 
 
 def _layout(
@@ -116,3 +120,13 @@ def _require_writable(name: str, tensor: Tensor) -> None:
             f"{name} needs a gradient, but fused_partial_rope_ has none: call it under "
             "paddle.no_grad(), or use fused_partial_rope"
         )
+
+
+def _rebind(value: Tensor, result: Tensor) -> None:
+    """Make traced code read `result` for `value` from here on, as it does after `value[i] = ...`.
+
+    `paddle.jit.save` drops an operator whose results nothing reads, even one that works in place.
+    """
+    from paddle.jit.dy2static.parameter_recorder import _global_inplace_map  # not in Paddle 2.6
+
+    _global_inplace_map.add(paddle.static.default_main_program(), value, result)
