@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from paddle.nn.functional import cross_entropy, silu, softmax
 
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError
+from paddle_moe_ops.functional import fused_partial_rope_
 from paddle_moe_ops.nn import NVFP4MoE
 
 # The one variant of the architecture that is written here.
@@ -92,16 +93,6 @@ def rope_table(config: SimpleNamespace) -> Tensor:
     return paddle.to_tensor(np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32))
 
 
-def rope_(
-    x: Tensor, position_ids: Tensor, cos_sin_cache: Tensor, *, head_dim: int, num_heads: int
-) -> None:
-    """Rotate the first `num_heads` heads of `x` `[T, width]` in place, in the neox order."""
-    width = num_heads * head_dim
-    cos, sin = cos_sin_cache[position_ids].unsqueeze(1).chunk(2, axis=-1)
-    a, b = x[:, :width].reshape([-1, num_heads, head_dim]).chunk(2, axis=-1)
-    x[:, :width] = paddle.concat([a * cos - b * sin, b * cos + a * sin], axis=-1).flatten(1)
-
-
 @dataclass
 class KVCache:
     """One layer's keys and values so far, each `[kv_heads, tokens, head_dim]`."""
@@ -140,7 +131,7 @@ class Attention(nn.Layer):
         tokens, heads, kv_heads, head_dim = len(x), self.heads, self.kv_heads, self.head_dim
         qkv = linear(x, self.qkv_proj)
         # The heads of q and k lie side by side, so one call rotates both.
-        rope_(qkv, positions, cos_sin, head_dim=head_dim, num_heads=heads + kv_heads)
+        fused_partial_rope_(qkv, positions, cos_sin, head_dim=head_dim, num_heads=heads + kv_heads)
         by_head = qkv.reshape([tokens, -1, head_dim]).transpose([1, 0, 2])
         q, k, v = by_head.split([heads, kv_heads, kv_heads])
         k, v = cache.extend(k, v)
