@@ -8,6 +8,14 @@ namespace moe::binding {
 std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
                                   const OptionalTensor& bias);
 
+// The forward pass has none, as only the registry records it for autograd.
+std::vector<Tensor> partial_rope_grad(const Tensor& out_grad, const Tensor& cos, const Tensor& sin);
+
+std::vector<Tensor> partial_rope_inplace(const Tensor& x, const OptionalTensor& key,
+                                         const Tensor& positions, const Tensor& cache,
+                                         const std::string& order, const Shape& x_layout,
+                                         const Shape& key_layout);
+
 std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
                           const std::string& scoring, int64_t groups, int64_t kept_groups,
                           bool renormalize, float scaling);

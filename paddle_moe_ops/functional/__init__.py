@@ -1,4 +1,4 @@
-"""The operators. Each runs where its tensors are, on the CPU or a Hopper GPU."""
+"""The operators. Each runs where its tensors are, on the CPU or a GPU."""
 
 from paddle_moe_ops.functional.activations import (
     nvfp4_quantize_activations,
@@ -14,6 +14,7 @@ from paddle_moe_ops.functional.gemm import (
 from paddle_moe_ops.functional.moe import fused_moe, fused_moe_masked
 from paddle_moe_ops.functional.pack import PackedWeight, pack_weight
 from paddle_moe_ops.functional.quantize import NVFP4Tensor, nvfp4_dequantize, nvfp4_quantize
+from paddle_moe_ops.functional.rope import fused_partial_rope, fused_partial_rope_
 from paddle_moe_ops.functional.route import moe_route, router_logits
 
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "PackedWeight",
     "fused_moe",
     "fused_moe_masked",
+    "fused_partial_rope",
+    "fused_partial_rope_",
     "moe_route",
     "nvfp4_dequantize",
     "nvfp4_grouped_gemm",
