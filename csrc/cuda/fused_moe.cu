@@ -1,86 +1,110 @@
-// The fused MoE: sort, both GEMMs, weighted sum. Each kernel starts while the one before it runs.
+// The MoE operators: the GEMM core, after a pass over x where that must be weighted or rounded.
 #include "cuda/gemm/launch.h"
-#include "cuda/moe/config.h"
-#include "cuda/moe/sort.cuh"
-#include "cuda/moe/sum.cuh"
+#include "cuda/moe/problems.h"
+#include "cuda/ptx.cuh"
 
 namespace moe::cuda {
 namespace {
 
+constexpr int kThreads = 128;
+
+// `input_scale` is null for W4A16.
 template <typename T>
-T* at(void* scratch, size_t offset) {
-  return reinterpret_cast<T*>(static_cast<char*>(scratch) + offset);
+MOE_DEVICE void prepare_block(const T* from, T* to, float weight, const float* input_scale) {
+  struct alignas(16) Block {
+    T values[kBlockSize];
+  };
+  const Block block = *reinterpret_cast<const Block*>(from);
+  float x[kBlockSize];
+#pragma unroll
+  for (int i = 0; i < kBlockSize; ++i) x[i] = to_float(block.values[i]) * weight;
+  if (input_scale) round_block(x, 1 / *input_scale);
+  uint32_t pairs[kBlockSize / 2];
+#pragma unroll
+  for (int i = 0; i < kBlockSize / 2; ++i) pairs[i] = ptx::round_pair<T>(x[2 * i], x[2 * i + 1]);
+  *reinterpret_cast<Block*>(to) = bit_cast<Block>(pairs);
 }
 
-gemm::Params describe_gemms(const MoeParams& p, void* scratch, const MoeScratch& layout) {
-  gemm::Params g{};
-  gemm::Gemm &up = g.gemms[0], &down = g.gemms[1];
-  up.weights = p.gate_up;
-  up.extent = {packed::panels_of(p.gate_up_rows()), packed::units_of(p.hidden)};
-  up.scales[0] = p.gated ? p.gate_scale : p.up_scale;
-  up.scales[1] = p.up_scale;
-  up.row_of_slot = at<int>(scratch, layout.token_of_slot);
-  up.out = at<char>(scratch, layout.activations);
-  up.k = p.hidden, up.n = p.intermediate;
-  up.epilogue = p.gated ? gemm::Epilogue::kGatedSilu : gemm::Epilogue::kSilu;
+// A block for each row (x) and range of columns (y).
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    prepare_routes_kernel(const MoeParams p, const gemm::Routing routing, T* rows) {
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * kBlockSize;
+  const int token_rows = routing.row(1, 0), choice = blockIdx.x % token_rows;
+  const int64_t token = routing.first_token + blockIdx.x / token_rows;
+  const int expert = routing.row_for_each_route ? p.routes.expert(token, choice) : 0;
+  if (expert < 0 || column >= p.hidden) return;
+  prepare_block(static_cast<const T*>(p.x) + token * p.hidden + column,
+                rows + int64_t{blockIdx.x} * p.hidden + column,
+                p.routes.weigh_inputs ? p.routes.weight(token, choice) : 1,
+                p.w4a4() ? p.up_input_scale + expert : nullptr);
+}
 
-  down.weights = p.down;
-  down.extent = {packed::panels_of(p.hidden), packed::units_of(p.intermediate)};
-  down.scales[0] = down.scales[1] = p.down_scale;
-  down.in = up.out;
-  down.out = at<char>(scratch, layout.products);
-  down.k = p.intermediate, down.n = p.hidden;
-  down.epilogue = gemm::Epilogue::kLinear;
-
-  for (int i = 0; i < gemm::kChain; ++i) {
-    g.gemms[i].partials = at<float>(scratch, layout.partials[i]);
-    g.gemms[i].arrivals = at<int>(scratch, layout.arrivals[i]);
-  }
-  g.plan = at<gemm::Plan>(scratch, layout.plan);
-  g.tiles = at<gemm::Tile>(scratch, layout.tiles);
-  g.next_ticket = at<int>(scratch, layout.next_ticket);
-  g.finished_warps = at<int>(scratch, layout.finished_warps);
-  return g;
+// A row of blocks (y) for each group.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    prepare_groups_kernel(const MaskedMoeParams p, T* rows) {
+  const int64_t first = blockIdx.y * p.groups.capacity * p.hidden;
+  grid_stride(p.groups.count(blockIdx.y) * (p.hidden / kBlockSize), [&](int64_t block) {
+    const int64_t at = first + block * kBlockSize;
+    prepare_block(static_cast<const T*>(p.x) + at, rows + at, 1, p.up_input_scale + blockIdx.y);
+  });
 }
 
 template <typename T>
-void run(const Launcher& on, const MoeParams& p, void* scratch) {
-  const int chunk = chunk_tokens(p), tile = tile_tokens(p, chunk);
-  const MoeScratch layout(p, chunk);
-  gemm::Params gemms = describe_gemms(p, scratch, layout);
-  int* const slot_of_route = at<int>(scratch, layout.slot_of_route);
+T* prepared_rows(const gemm::Params& g) {
+  return static_cast<T*>(const_cast<void*>(g.gemms[0].in));
+}
 
-  for (int64_t first = 0; first < p.tokens; first += chunk) {
-    const int tokens = lesser<int64_t>(chunk, p.tokens - first);
-    gemms.gemms[0].in = static_cast<const T*>(p.x) + first * p.hidden;
-
-    const int ids = tokens * p.routes.top_k, threads = sort_threads(ids, p.routes.experts());
-    const SortParams sort{p.routes,
-                          first,
-                          tokens,
-                          tile,
-                          on.multiprocessors(),
-                          at<int>(scratch, layout.token_of_slot),
-                          slot_of_route,
-                          gemms};
-    on.launch_early(p.routes.wide_ids ? sort_kernel<int64_t> : sort_kernel<int32_t>,
-                    ceil_div(ids, threads * kSortedPerThread), threads, 0, sort);
-
-    gemm::launch<T>(on, gemms, tile);
-
-    const SumParams sum{p.routes, first, slot_of_route, gemms.gemms[1].out, p.out, p.hidden};
-    on.launch_early(sum_kernel<T>, dim3(ceil_div(p.hidden, kSumThreads * kSumVector), tokens),
-                    kSumThreads, 0, sum);
+template <typename T>
+void run(const Launcher& on, const MoeParams& p, gemm::Scratch scratch) {
+  const int chunk = chunk_tokens(p);
+  gemm::Params g = problem_of(p, chunk, scratch);
+  gemm::Routing& routing = g.routing;
+  for (; routing.first_token < p.tokens; routing.first_token += chunk) {
+    routing.tokens = lesser<int64_t>(chunk, p.tokens - routing.first_token);
+    if (prepares_inputs(p))
+      on.launch(prepare_routes_kernel<T>,
+                dim3(routing.row(routing.tokens, 0), ceil_div(p.hidden, kThreads * kBlockSize)),
+                kThreads, p, routing, prepared_rows<T>(g));
+    else
+      g.gemms[0].in = static_cast<const T*>(p.x) + routing.first_token * p.hidden;
+    gemm::launch<T>(on, g);
   }
+}
+
+template <typename T>
+void run(const Launcher& on, const MaskedMoeParams& p, gemm::Scratch scratch) {
+  const gemm::Params g = problem_of(p, scratch);
+  if (p.w4a4()) {
+    const int blocks = on.blocks_for(p.groups.total_rows() * (p.hidden / kBlockSize), kThreads);
+    on.launch(prepare_groups_kernel<T>, dim3(ceil_div(blocks, p.groups.size), p.groups.size),
+              kThreads, p, prepared_rows<T>(g));
+  }
+  gemm::launch<T>(on, g);
+}
+
+template <typename Params>
+void run(const Params& p, void* scratch, Stream stream) {
+  const Launcher on(stream);
+  p.dtype == DType::kBFloat16 ? run<bf16>(on, p, gemm::Scratch(scratch))
+                              : run<f16>(on, p, gemm::Scratch(scratch));
 }
 
 }  // namespace
 
-size_t fused_moe_scratch_bytes(const MoeParams& p) { return MoeScratch(p, chunk_tokens(p)).bytes; }
+size_t fused_moe_scratch_bytes(const MoeParams& p) { return scratch_bytes(p, chunk_tokens(p)); }
 
-void fused_moe(const MoeParams& p, void* scratch, Stream stream) {
-  const Launcher on(stream);
-  p.dtype == DType::kBFloat16 ? run<bf16>(on, p, scratch) : run<f16>(on, p, scratch);
+void fused_moe(const MoeParams& p, void* scratch, Stream stream) { run(p, scratch, stream); }
+
+size_t fused_moe_masked_scratch_bytes(const MaskedMoeParams& p) {
+  gemm::Scratch scratch;
+  problem_of(p, scratch);
+  return scratch.bytes();
+}
+
+void fused_moe_masked(const MaskedMoeParams& p, void* scratch, Stream stream) {
+  run(p, scratch, stream);
 }
 
 }  // namespace moe::cuda

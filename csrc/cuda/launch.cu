@@ -1,4 +1,6 @@
 #include <atomic>
+#include <cstdlib>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -13,18 +15,67 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-int multiprocessors_of_supported(int device) {
-  static std::atomic<int> known[kMaxDevices];
+__global__ void probe_kernel() {}
+
+// Has a GPU run the mma.sync kernels within another architecture's shared memory.
+void apply_forced_architecture(Gpu& gpu) {
+  const char* const name = std::getenv("PADDLE_MOE_OPS_FORCE_ARCH");
+  if (!name || !*name) return;
+  std::string names;
+  for (const Architecture& architecture : kMmaSyncArchitectures) {
+    if (name == std::string(architecture.name)) {
+      gpu.hopper = false;
+      gpu.shared_bytes = lesser(gpu.shared_bytes, architecture.shared_bytes);
+      gpu.overlaps_launches &= architecture.overlaps_launches;
+      return;
+    }
+    names += (names.empty() ? "" : ", ") + std::string(architecture.name);
+  }
+  throw std::runtime_error("PADDLE_MOE_OPS_FORCE_ARCH must be one of " + names + ", but is " +
+                           name);
+}
+
+Gpu examine(int device) {
+  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                         attribute(cudaDevAttrComputeCapabilityMinor, device);
+  const std::string named =
+      "GPU " + std::to_string(device) + " is sm_" + std::to_string(capability);
+  if (capability < 80)
+    throw std::runtime_error("the CUDA kernels need sm_80 or later, but " + named);
+  const DeviceScope scope(device);
+  cudaFuncAttributes compiled;
+  if (const cudaError_t error = cudaFuncGetAttributes(&compiled, probe_kernel);
+      error != cudaSuccess) {
+    cudaGetLastError();
+    throw std::runtime_error(named + ", and the kernels do not load on it (" +
+                             cudaGetErrorString(error) +
+                             "): install again with it in PADDLE_MOE_OPS_ARCHS");
+  }
+  const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device);
+  // Under load, memory and the clock fall short of their ratings by about the same tenth.
+  const float bytes_per_clock = 2.f * attribute(cudaDevAttrMemoryClockRate, device) *
+                                (attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8) /
+                                attribute(cudaDevAttrClockRate, device) / multiprocessors;
+  // What counts is the architecture that the loaded code was compiled for.
+  Gpu gpu{lesser(multiprocessors, kMaxMultiprocessors),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device), bytes_per_clock,
+          compiled.ptxVersion == 90, compiled.ptxVersion >= 90};
+  apply_forced_architecture(gpu);
+  return gpu;
+}
+
+const Gpu& gpu_of(int device) {
+  static Gpu gpus[kMaxDevices];
+  static std::atomic<bool> known[kMaxDevices];
+  static std::mutex examining;
   if (device >= kMaxDevices)
     throw std::runtime_error("GPU " + std::to_string(device) + " is past the limit of " +
                              std::to_string(kMaxDevices) + " devices");
-  if (known[device]) return known[device];
-  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-                         attribute(cudaDevAttrComputeCapabilityMinor, device);
-  if (capability != 90)
-    throw std::runtime_error("the CUDA kernels need a Hopper GPU (sm_90), but GPU " +
-                             std::to_string(device) + " is sm_" + std::to_string(capability));
-  return known[device] = attribute(cudaDevAttrMultiProcessorCount, device);
+  if (!known[device]) {
+    const std::lock_guard lock(examining);
+    if (!known[device]) gpus[device] = examine(device), known[device] = true;
+  }
+  return gpus[device];
 }
 
 }  // namespace
@@ -45,9 +96,7 @@ DeviceScope::~DeviceScope() {
 }
 
 Launcher::Launcher(Stream stream)
-    : stream_(stream),
-      multiprocessors_(multiprocessors_of_supported(stream.device)),
-      scope_(stream.device) {}
+    : stream_(stream), gpu_(gpu_of(stream.device)), scope_(stream.device) {}
 
 void copy(void* to, const void* from, size_t bytes, Stream stream) {
   const Launcher on(stream);

@@ -3,7 +3,10 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
+
 #include "cuda/api.h"
+#include "cuda/gpu.h"
 
 namespace moe::cuda {
 
@@ -18,12 +21,12 @@ class Launcher {
 
   cudaStream_t stream() const { return static_cast<cudaStream_t>(stream_.handle); }
   int device() const { return stream_.device; }
-  int multiprocessors() const { return multiprocessors_; }
+  const Gpu& gpu() const { return gpu_; }
 
   // The kernel starts after all earlier work in the stream.
   template <typename Kernel, typename... Args>
-  void launch(Kernel kernel, dim3 grid, int threads, const Args&... args) const {
-    const cudaLaunchConfig_t config{grid, dim3(threads), 0, stream(), nullptr, 0};
+  void launch(Kernel kernel, dim3 grid, dim3 threads, const Args&... args) const {
+    const cudaLaunchConfig_t config{grid, threads, 0, stream(), nullptr, 0};
     check(cudaLaunchKernelEx(&config, kernel, args...));
   }
 
@@ -35,18 +38,41 @@ class Launcher {
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, stream(), &early, 1};
+    const cudaLaunchConfig_t config{grid,     dim3(threads), shared_bytes,
+                                    stream(), &early,        gpu_.overlaps_launches};
     check(cudaLaunchKernelEx(&config, kernel, args...));
+  }
+
+  // All blocks are resident at once, so they may wait for each other.
+  template <typename Kernel, typename... Args>
+  void launch_together(Kernel kernel, int blocks, int threads, size_t shared_bytes,
+                       const Args&... args) const {
+    cudaLaunchAttribute together{};
+    together.id = cudaLaunchAttributeCooperative;
+    together.val.cooperative = 1;
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), shared_bytes,
+                                    stream(),     &together,     1};
+    check(cudaLaunchKernelEx(&config, kernel, args...));
+  }
+
+  // A kernel may have over 48 KB only after asking, once on each device.
+  template <auto kKernel>
+  void allow_all_shared_memory() const {
+    static std::atomic<bool> allowed[kMaxDevices];
+    if (allowed[device()]) return;
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               gpu_.shared_bytes));
+    allowed[device()] = true;
   }
 
   // Enough blocks for a grid-stride loop over `count` things.
   int blocks_for(int64_t count, int threads) const {
-    return lesser<int64_t>(ceil_div(count, threads), 32 * multiprocessors_);
+    return lesser<int64_t>(ceil_div(count, threads), 32 * gpu_.multiprocessors);
   }
 
  private:
   Stream stream_;
-  int multiprocessors_;
+  const Gpu& gpu_;
   DeviceScope scope_;
 };
 

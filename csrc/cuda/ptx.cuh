@@ -6,12 +6,18 @@
 #include "format/numbers.h"
 
 #define MOE_DEVICE __device__ __forceinline__
+// For a lambda too large for the compiler to inline by itself.
+#define MOE_LAMBDA __attribute__((always_inline))
 
 namespace moe::cuda {
 
 constexpr int kWarpSize = 32;
 constexpr int kWarpGroupSize = 128;
 constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+// A word that is still to be written. As a float, or as two 16-bit floats, it is a NaN that no
+// conversion gives.
+constexpr uint32_t kBlank = 0xFFFFFFFF;
 
 template <typename T>
 constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
@@ -21,9 +27,48 @@ MOE_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 // Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
 MOE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// The sum over this lane and those below it.
+template <typename Integer>
+MOE_DEVICE Integer warp_prefix_sum(Integer x) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const Integer lower = __shfl_up_sync(kAllLanes, x, distance);
+    if (lane_id() >= distance) x += lower;
+  }
+  return x;
+}
+
+template <int kCount>
+MOE_DEVICE bool any_blank_in_warp(const uint4 (&vectors)[kCount]) {
+  uint32_t highest = 0;
+#pragma unroll
+  for (const uint4 v : vectors) highest = max(highest, max(max(v.x, v.y), max(v.z, v.w)));
+  return __any_sync(kAllLanes, highest == kBlank);
+}
+
 namespace ptx {
 
+// Whether this pass of the compiler is for sm_90 or later, and whether it has Hopper's wgmma.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kFromSm90 = true;
+#else
+constexpr bool kFromSm90 = false;
+#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
+#endif
+
 MOE_DEVICE uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
+
+// base + row * pitch, as one instruction. The compiler would keep each product in two registers.
+template <typename Byte>
+MOE_DEVICE Byte* row_at(Byte* base, uint32_t row, uint32_t pitch) {
+  Byte* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(base));
+  return address;
+}
 
 // True in one lane. Unlike a test of the lane id, it lets ptxas issue uniform instructions
 // directly.
@@ -36,8 +81,15 @@ MOE_DEVICE bool elect_one() {
 
 // ---- Programmatic dependent launch ----
 
-MOE_DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-MOE_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Before sm_90, a kernel starts only when the previous one has ended.
+
+MOE_DEVICE void wait_for_previous_grid() {
+  if constexpr (kFromSm90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+MOE_DEVICE void allow_next_grid() {
+  if constexpr (kFromSm90) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // ---- Barriers in shared memory ----
 
@@ -51,6 +103,11 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  MOE_DEVICE void arrive(int count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count)
+                 : "memory");
+  }
+
   // Arrives, and holds the phase open until bulk copies have delivered `bytes`.
   MOE_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -58,20 +115,34 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's earlier copy_16 calls have landed.
+  // Arrives once this thread's earlier 16-byte copies have landed.
   MOE_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
 
+#define MOE_WAIT(test, pause)                                           \
+  asm volatile("{\n.reg .pred done;\nretry: mbarrier." test ";\n" pause \
+               "@!done bra retry;\n}" ::"r"(address()),                 \
+               "r"(parity)                                              \
+               : "memory")
+
   MOE_DEVICE void wait(uint32_t parity) {
-    asm volatile(
-        "{\n.reg .pred done;\n"
-        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra retry;\n}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
+    if constexpr (kFromSm90)
+      MOE_WAIT("try_wait.parity.shared::cta.b64 done, [%0], %1", "");
+    else
+      MOE_WAIT("test_wait.parity.shared::cta.b64 done, [%0], %1", "");
   }
+
+  // For long waits: the warp leaves its issue slots to the others.
+  MOE_DEVICE void sleep(uint32_t parity) {
+    if constexpr (kFromSm90)
+      MOE_WAIT("try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000", "");
+    else
+      MOE_WAIT("test_wait.parity.shared::cta.b64 done, [%0], %1", "@!done nanosleep.u32 64;\n");
+  }
+
+#undef MOE_WAIT
 
   MOE_DEVICE uint32_t address() const { return shared_address(&state_); }
 
@@ -79,16 +150,39 @@ class Barrier {
   uint64_t state_;
 };
 
-// Makes initialised barriers visible to the copy engine.
-MOE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// A named barrier, for the first `threads` of the block. Those that only arrive do not wait.
+template <int kName>
+MOE_DEVICE void arrive(int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kName), "r"(threads) : "memory");
+}
+
+template <int kName>
+MOE_DEVICE void sync(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
+}
+
+// These show the copy engine what ordinary stores have written.
+MOE_DEVICE void fence_shared_for_bulk() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+MOE_DEVICE void fence_global_for_bulk() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+MOE_DEVICE void load_matrices(uint32_t (&to)[2][2], uint32_t from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0][0]), "=r"(to[0][1]), "=r"(to[1][0]), "=r"(to[1][1])
+               : "r"(from));
+}
 
 // ---- Asynchronous copies from global to shared memory ----
 
-// Reads `valid_bytes`, 16 or 0, and fills the rest with zeros.
-MOE_DEVICE void copy_16(uint32_t to, const void* from, int valid_bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid_bytes)
-               : "memory");
+// If `wanted`, writes 16 bytes: those at `from`, or else `zeros`. It takes no cache hint, with
+// which ptxas can emit an illegal instruction.
+MOE_DEVICE void copy_16_if(bool wanted, uint32_t to, const void* from, bool zeros) {
+  asm volatile(
+      "{\n.reg .pred wanted, zeros;\nsetp.ne.s32 wanted, %2, 0;\nsetp.ne.s32 zeros, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16, zeros;\n}" ::"r"(to),
+      "l"(from), "r"(int{wanted}), "r"(int{zeros})
+      : "memory");
 }
 
 MOE_DEVICE uint64_t l2_policy(bool evict_first) {
@@ -106,6 +200,70 @@ MOE_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& done, 
       : "memory");
 }
 
+// Copies the box of `map` that begins at (column, row).
+MOE_DEVICE void copy_box(void* to, const void* map, int column, int row, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+      "l"(map), "r"(column), "r"(row), "r"(done.address())
+      : "memory");
+}
+
+MOE_DEVICE void prefetch_line(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+MOE_DEVICE void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// ---- Atomics in shared memory, predicated for the reason given at warp_release ----
+
+// Returns the word as it was.
+MOE_DEVICE uint32_t or_shared_if(bool wanted, uint32_t* word, uint32_t bits) {
+  uint32_t before = 0;
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %3, 0;\n"
+      "@wanted atom.shared.or.b32 %0, [%1], %2;\n}"
+      : "+r"(before)
+      : "r"(shared_address(word)), "r"(bits), "r"(int{wanted}));
+  return before;
+}
+
+MOE_DEVICE void increment_shared_if(bool wanted, int* counter) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %1, 0;\n"
+      "@wanted red.shared.add.s32 [%0], 1;\n}" ::"r"(shared_address(counter)),
+      "r"(int{wanted}));
+}
+
+// ---- Words that pass between blocks, each on its own ----
+
+MOE_DEVICE void store_relaxed(void* to, uint4 v) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+MOE_DEVICE void store_relaxed(void* to, uint32_t word) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word));
+}
+
+MOE_DEVICE void store_relaxed(void* to, uint2 v) {
+  asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y));
+}
+
+// Gives zeros unless `wanted`.
+MOE_DEVICE uint4 load_relaxed_if(bool wanted, const uint4* from) {
+  uint4 v{};
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %5, 0;\n"
+      "@wanted ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "l"(from), "r"(int{wanted}));
+  return v;
+}
+
 // ---- Counters that order work between blocks ----
 
 MOE_DEVICE int load_acquire(const int* counter) {
@@ -118,27 +276,26 @@ MOE_DEVICE int load_acquire(const int* counter) {
 // predicated rather than branched: after a branch around an atomic, ptxas stops trusting that the
 // warp is converged, and takes the main loop's addresses out of the uniform registers.
 
-MOE_DEVICE void warp_increment(int* counter) {
+MOE_DEVICE void warp_release(int* counter, int amount) {
   __syncwarp();
   asm volatile(
       "{\n.reg .pred first;\nsetp.eq.s32 first, %1, 0;\n"
-      "@first red.release.gpu.global.add.s32 [%0], 1;\n}" ::"l"(counter),
-      "r"(lane_id())
+      "@first red.release.gpu.global.add.s32 [%0], %2;\n}" ::"l"(counter),
+      "r"(lane_id()), "r"(amount)
       : "memory");
 }
 
-// Returns the new count, and acquires what those who counted before have published.
-MOE_DEVICE int warp_increment_and_fetch(int* counter) {
+// Returns the count before.
+MOE_DEVICE int warp_add(int* counter, int amount) {
   int before = 0;
   __syncwarp();
   asm volatile(
       "{\n.reg .pred first;\nsetp.eq.s32 first, %2, 0;\n"
-      "@first atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;\n}"
+      "@first atom.release.gpu.global.add.s32 %0, [%1], %3;\n}"
       : "+r"(before)
-      : "l"(counter), "r"(lane_id())
+      : "l"(counter), "r"(lane_id()), "r"(amount)
       : "memory");
-  __syncwarp();
-  return uniform(before) + 1;
+  return uniform(before);
 }
 
 // ---- Moving registers between warp groups ----

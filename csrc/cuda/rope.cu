@@ -29,8 +29,7 @@ void partial_rope(const RopeParams& p, Stream stream) {
     const int pieces = Piece::pieces_of_head(p);
     const dim3 block(lesser(pieces, kMaxPieces), greater(kThreads / pieces, 1));
     const dim3 grid(ceil_div(rope::groups_of(p), block.y), ceil_div(pieces, block.x));
-    const cudaLaunchConfig_t config{grid, block, 0, on.stream(), nullptr, 0};
-    check(cudaLaunchKernelEx(&config, rope_kernel<Piece>, p));
+    on.launch(rope_kernel<Piece>, grid, block, p);
   });
 }
 

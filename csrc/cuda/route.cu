@@ -1,12 +1,14 @@
-// Top-k routing, a warp for each token. Lane l holds experts l, l + 32 and so on in registers, and
-// each winner costs two warp reductions: the best key, then the lowest id that has it.
+// Top-k routing, a warp for each token. Lane l holds experts l, l + 32 and so on in registers.
+//
+// Picking winners one by one would be a chain of k warp reductions. Instead, the k-th best of the
+// lanes' bests is a bar that all winners clear and few others do, and those few are ranked at once.
 #include "cuda/launch.cuh"
 #include "cuda/ptx.cuh"
 
 namespace moe::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 2;
 
 MOE_DEVICE float warp_sum(float x) {
 #pragma unroll
@@ -43,22 +45,67 @@ MOE_DEVICE uint32_t best_groups(const RouteParams& p, const float* biased) {
     const float second = __shfl_xor_sync(kAllLanes, best.second, distance);
     best.add(first), best.add(second);
   }
-  uint32_t key = group < p.groups ? rank_key(best.score(size)) : kOutOfRace, kept = 0;
-  for (int i = 0; i < p.kept_groups; ++i) {
-    const uint32_t holders = __ballot_sync(kAllLanes, key == __reduce_max_sync(kAllLanes, key));
-    const int winner = (__ffs(holders) - 1) >> shift;
-    kept |= 1u << winner;
-    if (group == winner) key = kOutOfRace;
+  const uint32_t key = rank_key(best.score(size));
+  int better = 0;
+#pragma unroll 8
+  for (int other = 0; other < p.groups; ++other) {
+    const uint32_t theirs = __shfl_sync(kAllLanes, key, other << shift);
+    better += theirs > key || (theirs == key && other < group);
   }
-  return kept;
+  return __reduce_or_sync(kAllLanes, group < p.groups && better < p.kept_groups ? 1u << group : 0);
+}
+
+// Orders experts by key, then by lower id. No two are equal.
+using Entry = uint64_t;
+MOE_DEVICE Entry entry_of(uint32_t key, uint32_t expert) { return Entry{key} << 32 | ~expert; }
+MOE_DEVICE int expert_of(Entry entry) { return ~static_cast<uint32_t>(entry); }
+
+// How many of the first `count` in `list` are greater.
+MOE_DEVICE int rank_in(const Entry* list, int count, Entry entry) {
+  int rank = 0;
+#pragma unroll 8
+  for (int i = 0; i < count; ++i) rank += list[i] > entry;
+  return rank;
+}
+
+// Gives lane j the j-th best expert. `list` has room for all the entries.
+template <int kPerLane>
+MOE_DEVICE int select(const Entry (&entries)[kPerLane], int top_k, Entry* list, int* winners) {
+  Entry best = entries[0];
+#pragma unroll
+  for (const Entry entry : entries) best = greater(best, entry);
+  list[lane_id()] = best;
+  __syncwarp();
+  const int kth = __ffs(__ballot_sync(kAllLanes, rank_in(list, kWarpSize, best) == top_k - 1)) - 1;
+  const Entry bar = greater(__shfl_sync(kAllLanes, best, kth), entry_of(kOutOfRace, 0) + 1);
+  __syncwarp();
+
+  int count = 0;
+#pragma unroll
+  for (const Entry entry : entries) {
+    const uint32_t clearing = __ballot_sync(kAllLanes, entry >= bar);
+    if (entry >= bar) list[count + __popc(clearing & ((1u << lane_id()) - 1))] = entry;
+    count += __popc(clearing);
+  }
+  __syncwarp();
+  for (int i = lane_id(); i < count; i += kWarpSize)
+    if (const int rank = rank_in(list, count, list[i]); rank < top_k)
+      winners[rank] = expert_of(list[i]);
+  __syncwarp();
+  return winners[lesser(lane_id(), top_k - 1)];
 }
 
 template <typename T, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const RouteParams p) {
   static_assert(kMaxTopK <= kWarpSize);
-  __shared__ float all_scores[kWarps][kPerLane * kWarpSize],
-      all_biased[kWarps][kPerLane * kWarpSize];
+  struct Lists {
+    Entry list[kPerLane * kWarpSize];
+    float scores[kPerLane * kWarpSize], biased[kPerLane * kWarpSize];
+    int winners[kMaxTopK];
+  };
+  __shared__ Lists of_warp[kWarps];
   const int warp = threadIdx.x / kWarpSize;
+  Lists& mine = of_warp[warp];
   const int64_t token = int64_t{blockIdx.x} * kWarps + warp;
   ptx::wait_for_previous_grid();
   ptx::allow_next_grid();
@@ -86,13 +133,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const RoutePar
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int expert = i * kWarpSize + lane_id();
-    all_scores[warp][expert] = scores[i];
-    all_biased[warp][expert] = scores[i] + bias[i];
+    mine.scores[expert] = scores[i];
+    mine.biased[expert] = scores[i] + bias[i];
     keys[i] = expert < p.experts ? rank_key(scores[i] + bias[i]) : kOutOfRace;
   }
   __syncwarp();
   if (p.kept_groups < p.groups) {
-    const uint32_t kept = best_groups(p, all_biased[warp]);
+    const uint32_t kept = best_groups(p, mine.biased);
     const float groups_per_expert = __fdividef(p.groups, p.experts);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
@@ -101,22 +148,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const RoutePar
     }
   }
 
-  int my_expert = 0;  // lane j keeps the j-th winner
-#pragma unroll 1
-  for (int choice = 0; choice < p.top_k; ++choice) {
-    uint32_t best = keys[0], expert = lane_id();
+  Entry entries[kPerLane];
 #pragma unroll
-    for (int i = 1; i < kPerLane; ++i)
-      if (keys[i] > best) best = keys[i], expert = i * kWarpSize + lane_id();
-    const bool leads = best == __reduce_max_sync(kAllLanes, best);
-    const uint32_t winner = __reduce_min_sync(kAllLanes, leads ? expert : kMaxExperts);
-    if (lane_id() == choice) my_expert = winner;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i)
-      if (winner == i * kWarpSize + lane_id()) keys[i] = kOutOfRace;
-  }
+  for (int i = 0; i < kPerLane; ++i) entries[i] = entry_of(keys[i], i * kWarpSize + lane_id());
+  const int my_expert = select(entries, p.top_k, mine.list, mine.winners);
 
-  const float score = lane_id() < p.top_k ? all_scores[warp][my_expert] : 0;
+  const float score = lane_id() < p.top_k ? mine.scores[my_expert] : 0;
   const float sum = warp_sum(score);
   if (lane_id() < p.top_k) {
     p.ids[token * p.top_k + lane_id()] = my_expert;

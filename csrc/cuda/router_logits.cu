@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) logits_kernel(const RouterL
 template <typename X, typename W>
 void launch(const Launcher& on, const RouterLogitsParams& p) {
   const auto blocks = [&](int m, int n) { return ceil_div(p.tokens, m) * ceil_div(p.experts, n); };
-  if (2 * blocks(32, 64) >= on.multiprocessors())
+  if (2 * blocks(32, 64) >= on.gpu().multiprocessors)
     on.launch_early(logits_kernel<X, W, 2, 8, 4>, blocks(32, 64), 4 * kWarpSize, 0, p);
   else
     on.launch_early(logits_kernel<X, W, 1, 1, 16>, blocks(16, 8), 16 * kWarpSize, 0, p);

@@ -22,7 +22,7 @@ template <typename Params>
 void convert_rows(const Params& p, Stream stream) {
   constexpr int kResident = 8, kLeastPerGroup = 4;
   const Launcher on(stream);
-  const int wave = greater(kResident * on.multiprocessors() / p.groups.size, kLeastPerGroup);
+  const int wave = greater(kResident * on.gpu().multiprocessors / p.groups.size, kLeastPerGroup);
   const dim3 grid(lesser(on.blocks_for(p.groups.capacity * p.layout.columns, kThreads), wave),
                   p.groups.size);
   with_type(p.dtype,

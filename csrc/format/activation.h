@@ -8,7 +8,10 @@ namespace moe {
 // x * sigmoid(z)
 MOE_INLINE float times_sigmoid(float x, float z) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(x, 1 + __expf(-z));
+  float power, sigmoid;  // flushing subnormals saves three instructions on each
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(z * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
+  return x * sigmoid;
 #else
   return x / (1 + std::exp(-z));
 #endif

@@ -2,14 +2,9 @@
 
 from pathlib import Path
 
-from paddle_moe_ops._build import compiler
+from paddle_moe_ops._build import architectures, compiler
 
-NVCC_FLAGS = (
-    "-std=c++17",
-    "-O3",
-    "-gencode=arch=compute_90a,code=sm_90a",
-    "-Xcompiler=-fPIC,-fvisibility=hidden",
-)
+NVCC_FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
 CPU_FLAGS = (*compiler.CXX_FLAGS, "-O3", "-Wall", "-Wextra")
 
 
@@ -26,14 +21,15 @@ def build_kernels() -> Path:
     """Build the library: with the CUDA kernels if there is a toolkit, else for the CPU only."""
     nvcc = compiler.nvcc()
     inputs = compiler.sources("*.h", "format/*", "cpu/*", "cuda/**/*.*")
-    key = compiler.fingerprint([*inputs, Path(__file__)])
+    targets = architectures.flags(architectures.choose(nvcc)) if nvcc else []
+    key = compiler.fingerprint([*inputs, Path(__file__)], targets)
 
     def make(target: Path) -> None:
         cxx = compiler.cxx()
         jobs = [(source, [cxx, *CPU_FLAGS]) for source in compiler.sources("cpu/*.cc")]
         link = [cxx, "-pthread"]
         if nvcc:
-            command = [nvcc, *NVCC_FLAGS, f"-ccbin={cxx}"]
+            command = [nvcc, *NVCC_FLAGS, *targets, f"-ccbin={cxx}"]
             jobs[:0] = [(source, command) for source in compiler.sources("cuda/**/*.cu")]
             # A private runtime: Paddle's may be of another CUDA version.
             link = [*command, "-cudart=static", "-Xlinker=--exclude-libs=libcudart_static.a"]

@@ -36,4 +36,44 @@ MOE_DEVICE void decode(uint32_t codes, uint32_t scales, uint32_t (&fragment)[4])
   }
 }
 
+// The A fragments of two k16 steps, for both halves of a panel.
+struct Batch {
+  uint32_t fragments[2][2][4];  // [step][half]
+
+  template <typename T>
+  MOE_DEVICE void decode(uint4 codes, uint2 scales) {
+    gemm::decode<T>(codes.x, decode_scales<T>(scales.x, 0), fragments[0][0]);
+    gemm::decode<T>(codes.y, decode_scales<T>(scales.x, 1), fragments[0][1]);
+    gemm::decode<T>(codes.z, decode_scales<T>(scales.y, 0), fragments[1][0]);
+    gemm::decode<T>(codes.w, decode_scales<T>(scales.y, 1), fragments[1][1]);
+  }
+};
+
+// Reads a consumer thread's words of a unit.
+class UnitReader {
+ public:
+  // The shuffles keep ptxas from working the offsets out again in every stage.
+  MOE_DEVICE UnitReader()
+      : codes_(__shfl_xor_sync(kAllLanes, threadIdx.x % kWarpGroupSize * 16, 0)),
+        scales_(__shfl_xor_sync(kAllLanes, threadIdx.x % kWarpGroupSize / 4 * 16, 0)) {}
+
+  MOE_DEVICE uint4 codes(const packed::Unit& unit, int batch) const {
+    return at<uint4>(unit.codes[batch], codes_);
+  }
+  MOE_DEVICE uint4 scales(const packed::Unit& unit) const {
+    return at<uint4>(unit.scales, scales_);
+  }
+  MOE_DEVICE uint2 scales(const packed::Unit& unit, int batch) const {
+    return at<uint2>(&unit.scales[0][2 * batch], scales_);
+  }
+
+ private:
+  template <typename Vector>
+  static MOE_DEVICE Vector at(const void* base, int offset) {
+    return *reinterpret_cast<const Vector*>(static_cast<const char*>(base) + offset);
+  }
+
+  int codes_, scales_;
+};
+
 }  // namespace moe::cuda::gemm

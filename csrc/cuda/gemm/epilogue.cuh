@@ -1,126 +1,167 @@
 // What a consumer warp does with its sums. Warps finish on their own: nothing here syncs a block.
+//
+// A warp stores 64 contiguous bytes for each token (32 if gated): whole sectors, with no staging.
 #pragma once
 
-#include "cuda/gemm/mainloop_sm90.cuh"
+#include "cuda/gemm/accumulators.cuh"
+#include "cuda/gemm/decode.cuh"
+#include "cuda/gemm/problem.h"
 
 namespace moe::cuda::gemm {
 
-// The first of the two tokens that this thread holds in each octet.
-MOE_DEVICE int token_in_octet() { return 2 * (threadIdx.x % 4); }
-
-// The first of this thread's four rows.
-MOE_DEVICE int first_row(int panel) {
-  return panel * packed::kPanelRows + threadIdx.x % kWarpGroupSize / 4 * 4;
-}
-
-// Calls body(octet, which of the thread's two tokens) for the real tokens of a tile.
-template <int kOctets, typename Body>
-MOE_DEVICE void for_each_token(int tokens, Body body) {
-  const int left = tokens - token_in_octet();
-#pragma unroll
-  for (int octet = 0; octet < kOctets; ++octet) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      if (octet + 1 < kOctets || octet * kOctet + i < left) body(octet, i);
-  }
-}
-
-// Every split parks its sums. The last to arrive adds them all, in the order of k whichever it is,
-// and alone returns true.
-template <int kTileTokens, int kOctets>
-MOE_DEVICE bool meet_splits(const Gemm& gemm, const Item<kTileTokens>& item, int panel,
-                            Accumulators<kOctets>& sums) {
-  const int thread = threadIdx.x % kWarpGroupSize, splits = uniform(item.splits);
-  // Partials are [panel][split][octet][half][thread] of four accumulators.
-  constexpr int kVectors = 2 * kOctets, kInFlight = 16 / kVectors;
-  static_assert(kPartialFloats == 2 * kWarpGroupSize * 4);
-  const int split_stride = item.octets * 2 * kWarpGroupSize;
-  float4* const partials = reinterpret_cast<float4*>(gemm.partials) +
-                           panel * splits * split_stride +
-                           item.tile.first_slot / kOctet * 2 * kWarpGroupSize + thread;
-  const auto vector = [&](int i) { return &sums.halves[i % 2][i / 2 * 4]; };
-
-#pragma unroll
-  for (int i = 0; i < kVectors; ++i)
-    __stcg(partials + item.span.split * split_stride + i * kWarpGroupSize,
-           {vector(i)[0], vector(i)[1], vector(i)[2], vector(i)[3]});
-  int* const arrivals = gemm.arrivals + thread / kWarpSize +
-                        (item.tile_index * gemm.extent.panels + panel) * kPanelWarps;
-  if (ptx::warp_increment_and_fetch(arrivals) < splits) return false;
-
-  sums = {};
-#pragma unroll 1
-  for (int first = 0; first < splits; first += kInFlight) {
-    float4 parts[kInFlight][kVectors] = {};
-#pragma unroll
-    for (int s = 0; s < kInFlight; ++s)
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i)
-        if (first + s < splits)
-          parts[s][i] = __ldcg(partials + (first + s) * split_stride + i * kWarpGroupSize);
-#pragma unroll
-    for (const auto& part : parts)
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        vector(i)[0] += part[i].x, vector(i)[1] += part[i].y;
-        vector(i)[2] += part[i].z, vector(i)[3] += part[i].w;
-      }
-  }
-  return true;
-}
-
-// The global scales of a thread's four rows. They are loaded before the main loop, which hides
-// them.
+// The global scales of a thread's four rows, with the decoder's divisor undone.
 struct RowScales {
   float values[4];
 
   MOE_DEVICE RowScales(const Gemm& gemm, int expert, int panel) {
-    const int shift = gemm.epilogue == Epilogue::kGatedSilu;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      values[i] =
-          gemm.scales[i % 2].at(expert, lesser((first_row(panel) + i) >> shift, gemm.n - 1));
+    for (int i = 0; i < 4; ++i) {
+      const GlobalScale& scale = gemm.scales[i % 2];
+      const uint32_t rows = scale.rows,
+                     row = lesser((first_row(panel) + i) >> gemm.gated, gemm.n - 1);
+      values[i] = __ldg(scale.values + (rows ? expert * rows + row : expert));
+    }
+    factor = gemm.input_scales ? __ldg(gemm.input_scales + expert) : 1;
   }
+
+  // Apart from the loads, so that a main loop between the two hides their latency.
+  MOE_DEVICE void combine() {
+#pragma unroll
+    for (float& value : values) value *= factor * kDecodeDivisor;
+  }
+
+ private:
+  float factor;
 };
 
-MOE_DEVICE float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+// Where a thread's results go, given the first of its columns.
+template <typename T>
+class Destination {
+ public:
+  MOE_DEVICE Destination(const Gemm& gemm, const Tile& tile, int column, bool staged) {
+    const uint32_t token = token_in_octet(), byte = column * sizeof(T);
+    char* const first = ptx::row_at(static_cast<char*>(gemm.out), tile.first_slot, gemm.out_pitch);
+    if (staged) {
+      first_ = first + ((byte / kRowBytes * tile.tokens + token) * kRowBytes +
+                        (byte % kRowBytes ^ 16 * token));
+      pitch_ = kRowBytes, odd_flip_ = 16;
+    } else {
+      first_ = first + (token * gemm.out_pitch + byte);
+      pitch_ = gemm.out_pitch, odd_flip_ = 0;
+    }
+    // A staged row's padding gets finite numbers, which then meet weights of zero.
+    inside_ = byte < gemm.out_pitch;
+  }
 
-// A warp stores 64 contiguous bytes for each token (32 if gated): whole sectors, with no staging.
-template <typename T, Epilogue kEpilogue, int kOctets>
-MOE_DEVICE void store(const Gemm& gemm, const Tile& tile, int panel, const RowScales& scales,
-                      Accumulators<kOctets>& sums) {
-  constexpr bool kGated = kEpilogue == Epilogue::kGatedSilu;
-  const int column = first_row(panel) >> kGated;
-  if (column >= gemm.n) return;
-  const uint32_t pitch = gemm.n;
-  T* const out =
-      static_cast<T*>(gemm.out) + int64_t{tile.first_slot + token_in_octet()} * pitch + column;
+  MOE_DEVICE bool inside() const { return inside_; }
+
+  // The stores are relaxed ones, because the sum may be waiting for these very words.
+  MOE_DEVICE void store(int octet, int i, const float (&v)[2]) const {
+    ptx::store_relaxed(at(octet, i), ptx::round_pair<T>(v[0], v[1]));
+  }
+
+  MOE_DEVICE void store(int octet, int i, const float (&v)[4]) const {
+    ptx::store_relaxed(at(octet, i),
+                       uint2{ptx::round_pair<T>(v[0], v[1]), ptx::round_pair<T>(v[2], v[3])});
+  }
+
+ private:
+  MOE_DEVICE char* at(int octet, int i) const {
+    char* const first =
+        reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(first_) ^ i * odd_flip_);
+    return first + uint64_t(octet * kOctet + i) * pitch_;
+  }
+
+  char* first_;
+  uint32_t pitch_, odd_flip_;
+  bool inside_;
+};
+
+// The two common cases, unrolled.
+template <typename T, bool kGatedSilu, int kOctets>
+MOE_DEVICE void store_plain(const Gemm& gemm, const Tile& tile, int panel, const RowScales& scales,
+                            Accumulators<kOctets>& sums) {
+  const Destination<T> out(gemm, tile, first_row(panel) >> kGatedSilu, kGatedSilu);
+  if (!out.inside()) return;
   for_each_token<kOctets>(tile.tokens, [&](int octet, int i) {
     float v[4];
 #pragma unroll
-    for (int row = 0; row < 4; ++row) {
-      v[row] = sums.at(octet, i, row) * (scales.values[row] * kDecodeDivisor);
-      if constexpr (kEpilogue == Epilogue::kSilu) v[row] = silu(v[row]);
-    }
-    T* const to = out + uint64_t(octet * kOctet + i) * pitch;
-    if constexpr (kGated)
-      *reinterpret_cast<uint32_t*>(to) = ptx::round_pair<T>(silu(v[0]) * v[1], silu(v[2]) * v[3]);
+    for (int row = 0; row < 4; ++row) v[row] = sums.at(octet, i, row) * scales.values[row];
+    if constexpr (kGatedSilu)
+      out.store(octet, i, {silu(v[0]) * v[1], silu(v[2]) * v[3]});
     else
-      *reinterpret_cast<uint2*>(to) = {ptx::round_pair<T>(v[0], v[1]),
-                                       ptx::round_pair<T>(v[2], v[3])};
+      out.store(octet, i, v);
   });
 }
 
-template <typename T, typename... Args>
-MOE_DEVICE void store_results(const Gemm& gemm, Args&&... args) {
-  switch (gemm.epilogue) {
-    case Epilogue::kLinear:
-      return store<T, Epilogue::kLinear>(gemm, args...);
-    case Epilogue::kSilu:
-      return store<T, Epilogue::kSilu>(gemm, args...);
-    case Epilogue::kGatedSilu:
-      return store<T, Epilogue::kGatedSilu>(gemm, args...);
+// Rounds to NVFP4 for the next GEMM. A block of 16 columns lies across neighbouring quads.
+template <int kColumns>
+MOE_DEVICE void round_for_w4a4(float (&v)[kColumns], float inverse_scale) {
+  uint32_t largest = 0;
+#pragma unroll
+  for (const float value : v) largest = greater(largest, magnitude_bits(value));
+#pragma unroll
+  for (int lanes = 4; lanes < 4 * kBlockSize / kColumns; lanes *= 2)
+    largest = greater(largest, __shfl_xor_sync(kAllLanes, largest, lanes));
+  const BlockRounding rounding(bit_cast<float>(largest), inverse_scale);
+#pragma unroll
+  for (float& value : v) value = rounding.value(value);
+}
+
+// Everything else, as a loop: unrolled for each width, it would be most of the kernel's code.
+template <typename T, int kOctets>
+MOE_DEVICE void store_general(const Gemm& gemm, const Tile& tile, int panel,
+                              const RowScales& scales, Accumulators<kOctets>& sums) {
+  const Destination<T> out(gemm, tile, first_row(panel) >> gemm.gated, gemm.activated);
+  const int expert = tile.expert, tokens = uniform(tile.tokens);
+  float biases[4];
+#pragma unroll
+  for (int row = 0; row < 4; ++row) {
+    const void* const bias = gemm.biases[row % 2];
+    const int column = lesser((first_row(panel) + row) >> gemm.gated, gemm.n - 1);
+    biases[row] = bias ? load_float(bias, gemm.bias_dtype, expert * gemm.n + column) : 0;
   }
+  const float inverse_scale = gemm.output_scales ? 1 / gemm.output_scales[expert] : 0;
+
+#pragma unroll 1
+  for (int turn = 0; turn < 2 * kOctets; ++turn) {
+    const int token = turn / 2 * kOctet + turn % 2;
+    const bool real = token + token_in_octet() < tokens;
+    const float slot_scale =
+        gemm.slot_scales && real
+            ? __ldcg(gemm.slot_scales + tile.first_slot + token_in_octet() + token)
+            : 1;
+    float v[4];
+    sums.pick(turn, v);
+#pragma unroll
+    for (int row = 0; row < 4; ++row)
+      v[row] = v[row] * scales.values[row] * slot_scale + biases[row];
+    // Without a gate this takes two rounds, so that the activations' code appears once.
+    float pair[2];
+#pragma unroll 1
+    for (int round = !gemm.activated ? 0 : gemm.gated ? 1 : 2; round > 0; --round) {
+      pair[0] = gemm.activation(v[0], gemm.gated ? v[1] : 1);
+      pair[1] = gemm.activation(gemm.gated ? v[2] : v[1], gemm.gated ? v[3] : 1);
+      v[0] = v[2], v[1] = v[3], v[2] = pair[0], v[3] = pair[1];
+    }
+    const auto finish = [&](auto& results) {
+      if (gemm.output_scales) round_for_w4a4(results, inverse_scale);
+      if (real && out.inside()) out.store(turn / 2, turn % 2, results);
+    };
+    gemm.gated ? finish(pair) : finish(v);
+  }
+}
+
+template <typename T, int kOctets>
+MOE_DEVICE void store_results(const Gemm& gemm, const Tile& tile, int panel, RowScales scales,
+                              Accumulators<kOctets>& sums) {
+  scales.combine();
+  if (!gemm.plain)
+    store_general<T>(gemm, tile, panel, scales, sums);
+  else if (gemm.gated)
+    store_plain<T, true>(gemm, tile, panel, scales, sums);
+  else
+    store_plain<T, false>(gemm, tile, panel, scales, sums);
 }
 
 }  // namespace moe::cuda::gemm

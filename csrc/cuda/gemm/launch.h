@@ -1,12 +1,18 @@
 #pragma once
 
-#include "cuda/gemm/params.h"
+#include "cuda/gemm/problem.h"
 #include "cuda/launch.cuh"
 
 namespace moe::cuda::gemm {
 
-// `tile_tokens` is kNarrowTile or kWideTile. Each T has a file of its own, to compile in parallel.
+// Runs a problem on whichever kernels suit it and the GPU.
 template <typename T>
-void launch(const Launcher& on, const Params& p, int tile_tokens);
+void launch(const Launcher& on, const Params& p);
+
+// Each of these has a file of its own in instances/, to compile in parallel.
+template <typename T, typename Blocking>
+void launch_narrow(const Launcher& on, const Params& p);
+template <typename T, typename Blocking>
+void launch_wide(const Launcher& on, const Params& p);
 
 }  // namespace moe::cuda::gemm

@@ -1,95 +1,117 @@
-// One warp group's pass over k: a panel of weights, decoded in registers, times a tile of tokens.
+// One warp group's pass over k with wgmma: a panel of weights times a tile of tokens.
+//
+// A wgmma reads its A registers until it retires. And each stage ends with nothing in flight:
+// otherwise ptxas takes the fragments that cross the back edge for live from the kernel's start,
+// once for each width, and runs out of registers.
 #pragma once
 
+#include "cuda/gemm/accumulators.cuh"
 #include "cuda/gemm/decode.cuh"
-#include "cuda/gemm/shared.cuh"
+#include "cuda/gemm/pipeline.cuh"
 #include "cuda/gemm/wgmma.cuh"
 
 namespace moe::cuda::gemm {
 
-// A thread's sums: four neighbouring rows of the panel, for two tokens of each octet.
+// `index` counts the batches of a stage.
+template <typename T, typename Stage, int kOctets>
+MOE_DEVICE void issue(const Batch& batch, const Stage& stage, int index,
+                      Accumulators<kOctets>& sums) {
+  const uint32_t tokens = ptx::shared_address(stage.tokens[index / 2]) / 16 & 0x3FFF;
+  wgmma::fence();
+#pragma unroll
+  for (int step = 0; step < 2; ++step)
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      wgmma::mma<T>(sums.halves[half], batch.fragments[step][half],
+                    wgmma::descriptor(tokens + 2 * (index % 2 * 2 + step)));
+  wgmma::commit();
+}
+
 template <int kOctets>
-struct Accumulators {
-  float halves[2][4 * kOctets] = {};
-
-  MOE_DEVICE float& at(int octet, int token, int row) {
-    return halves[row / 2][4 * octet + 2 * (row % 2) + token];
-  }
-
-  MOE_DEVICE void pin() {
+MOE_DEVICE void pin(Accumulators<kOctets>& sums) {
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) wgmma::pin(halves[0][i]), wgmma::pin(halves[1][i]);
-  }
-};
+  for (int i = 0; i < 4 * kOctets; ++i)
+    wgmma::pin(sums.halves[0][i]), wgmma::pin(sums.halves[1][i]);
+}
 
-// The work comes in batches of four wgmmas: two k16 steps of both halves. While one batch runs the
-// next is decoded, into a second set of registers, since a wgmma reads its A until it retires.
-template <typename T, int kOctets, int kTileTokens>
-MOE_DEVICE void multiply(Shared<kTileTokens>& shared, typename Shared<kTileTokens>::StageCursor& at,
+// Three other warp groups fill this one's gaps, so what counts is the number of instructions.
+template <typename T, int kOctets>
+MOE_DEVICE void multiply(Pipeline<NarrowSm90>& pipeline, Cursor& at, const UnitReader& reader,
                          int consumer, int units, Accumulators<kOctets>& sums) {
-  const int thread = threadIdx.x % kWarpGroupSize;
-  uint4 codes[2], scales;
-  uint32_t fragments[2][2][2][4];  // [batch][step][half]
-  uint32_t tokens;
+  pin(sums);
+#pragma unroll 1
+  do {
+    pipeline.full.wait(at);
+    const NarrowSm90::Stage& stage = pipeline.stages[at.index];
+    const packed::Unit& unit = stage.weights[consumer][0];
+    const uint4 scales = reader.scales(unit),
+                codes[2] = {reader.codes(unit, 0), reader.codes(unit, 1)};
+    Batch batches[2];
+    batches[0].decode<T>(codes[0], {scales.x, scales.y});
+    issue<T>(batches[0], stage, 0, sums);
+    if constexpr (kOctets > 5) wgmma::wait<0>();  // no registers for a second batch
+    batches[1].decode<T>(codes[1], {scales.z, scales.w});
+    issue<T>(batches[1], stage, 1, sums);
+    wgmma::wait<0>();
+    pipeline.empty.signal(at);
+    at.advance();
+  } while (--units > 0);
+  pin(sums);
+}
 
-  const auto load = [&](int unit) {
-    if (unit == 0) shared.stage_ring.wait_full(at);
-    const Stage<kTileTokens>& stage = shared.stages[at.index];
-    const packed::Unit& weights = stage.weights[consumer][unit];
-    scales = *reinterpret_cast<const uint4*>(weights.scales[thread / 4]);
-    codes[0] = *reinterpret_cast<const uint4*>(weights.codes[0][thread]);
-    codes[1] = *reinterpret_cast<const uint4*>(weights.codes[1][thread]);
-    tokens = ptx::shared_address(stage.tokens[unit]) / 16 & 0x3FFF;
+// Three batches are under way: one is read from shared memory, one decoded and one multiplied.
+//
+// The second consumer starts a pass's last two stages only when the first has issued them. So their
+// epilogues come apart, and each hides behind the other's wgmmas.
+template <typename T, int kOctets>
+MOE_DEVICE void multiply(Pipeline<WideSm90>& pipeline, Cursor& at, const UnitReader& reader,
+                         int consumer, int units, Accumulators<kOctets>& sums) {
+  constexpr int kBatches = 4;
+  uint4 codes;
+  uint2 scales;
+  Batch batches[2];
+  const auto read = [&](Cursor from, int batch) {
+    const packed::Unit& unit = pipeline.stages[from.index].weights[consumer][batch / 2];
+    codes = reader.codes(unit, batch % 2), scales = reader.scales(unit, batch % 2);
+  };
+  const auto decode = [&](int batch) { batches[batch % 2].decode<T>(codes, scales); };
+  const auto start = [&](int batch) {
+    issue<T>(batches[batch % 2], pipeline.stages[at.index], batch, sums);
   };
 
-  const auto prepare = [&](int batch) {
-    const uint32_t words[2][2] = {{codes[batch].x, codes[batch].y},
-                                  {codes[batch].z, codes[batch].w}};
-    const uint32_t scale_words[2] = {batch ? scales.z : scales.x, batch ? scales.w : scales.y};
-#pragma unroll
-    for (int step = 0; step < 2; ++step)
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        decode<T>(words[step][half], decode_scales<T>(scale_words[step], half),
-                  fragments[batch][step][half]);
-  };
-
-  const auto issue = [&](int batch) {
-    wgmma::fence();
-#pragma unroll
-    for (int step = 0; step < 2; ++step)
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        wgmma::mma<T>(sums.halves[half], fragments[batch][step][half],
-                      wgmma::descriptor(tokens + 2 * (2 * batch + step)));
-    wgmma::commit();
-  };
-
-  // Each stage ends with nothing in flight. Otherwise ptxas takes the fragments that cross the back
-  // edge for live from the kernel's start, once for each width, and runs out of registers.
-  static_assert(kStageUnits == 2);
-  sums.pin();
-  load(0), prepare(0);
+  const int lag = consumer ? lesser(2, units / 2) : 0;
+  pin(sums);
+  pipeline.full.wait(at), read(at, 0), decode(0), read(at, 1);
 #pragma unroll 1
   while (units >= 2) {
-    issue(0), prepare(1), issue(1);
-    load(1), wgmma::wait<1>(), prepare(0), issue(0);
-    wgmma::wait<1>(), prepare(1), issue(1);
-    const int stage = at.index;
-    at.advance();
+    Cursor next = at;
+    next.advance();
+    if (units / 2 == lag) pipeline.led.wait(lag > 1 ? next : at);
     units -= 2;
-    if (units > 0) load(0);
-    wgmma::wait<1>(), prepare(0);
+#pragma unroll
+    for (int batch = 0; batch < kBatches; ++batch) {
+      start(batch);
+      if (batch + 1 == kBatches && consumer == 0) pipeline.led.signal(at);
+      if (batch > 0) wgmma::wait<1>();
+      decode(batch + 1);
+      if (batch + 2 == kBatches && units > 0) pipeline.full.wait(next);
+      if (batch + 2 < kBatches)
+        read(at, batch + 2);
+      else if (units > 0)
+        read(next, batch + 2 - kBatches);
+    }
     wgmma::wait<0>();
-    shared.stage_ring.release(stage);
+    pipeline.empty.signal(at);
+    at = next;
   }
   if (units > 0) {
-    issue(0), prepare(1), issue(1);
+    start(0), decode(1), start(1);
+    if (consumer == 0) pipeline.led.signal(at);
     wgmma::wait<0>();
-    shared.stage_ring.release(at.index);
+    pipeline.empty.signal(at);
     at.advance();
   }
-  sums.pin();
+  pin(sums);
 }
 
 }  // namespace moe::cuda::gemm

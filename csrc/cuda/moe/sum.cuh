@@ -1,66 +1,86 @@
 // The weighted sum of a token's expert outputs, in float32 and in the order of its routes.
 #pragma once
 
+#include "cuda/gemm/problem.h"
 #include "cuda/ptx.cuh"
-#include "params.h"
 
 namespace moe::cuda {
 
-constexpr int kSumThreads = 128;
-constexpr int kSumVector = 8;  // columns a thread
+using gemm::kStripColumns;
+constexpr int kSumVector = kStripColumns / kWarpSize;  // columns a thread
 
-struct SumParams {
-  Routes routes;
-  int64_t first_token;
-  const int* slot_of_route;
-  const void* products;  // [slots, hidden]
-  void* out;             // [tokens, hidden]
-  int hidden;
-};
+// One warp's part in the sum: every `sum_parts`-th strip of one token's columns.
+class TokenSum {
+ public:
+  TokenSum() = default;
 
-// One block for each token (y) and range of columns (x).
-template <typename T>
-__global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ SumParams p) {
-  constexpr int kInFlight = 8, kMaxFanOut = kMaxTopK + kMaxSharedExperts;
-  static_assert(kMaxFanOut <= kSumThreads && kMaxFanOut % kInFlight == 0);
-  struct alignas(16) Vector {
-    T values[kSumVector];
-  };
-  __shared__ int slots[kMaxFanOut];
-  __shared__ float weights[kMaxFanOut];
-  const int fan_out = p.routes.fan_out(), choice = threadIdx.x;
-  const int64_t token = p.first_token + blockIdx.y;
-  // The GEMM kernel lets this one start only after the sort has ended, so these are ready early.
-  if (choice < kMaxFanOut) {
-    slots[choice] = choice < fan_out ? __ldcg(p.slot_of_route + blockIdx.y * fan_out + choice) : -1;
-    weights[choice] = choice < fan_out ? p.routes.weight(token, choice) : 0;
-  }
-  __syncthreads();
-  ptx::wait_for_previous_grid();
-
-  const int column = (blockIdx.x * kSumThreads + threadIdx.x) * kSumVector;
-  if (column >= p.hidden) return;
-  const T* products = static_cast<const T*>(p.products) + column;
-  float total[kSumVector] = {};
-#pragma unroll 1
-  for (int first = 0; first < fan_out; first += kInFlight) {
-    uint4 loaded[kInFlight];
+  // Needs slot_of(token, choice), which is -1 for an expert elsewhere, but not yet the products.
+  template <typename SlotOf>
+  MOE_DEVICE TokenSum(const gemm::Routing& routing, uint32_t task, SlotOf slot_of)
+      : token_(task / routing.sum_parts), part_(task % routing.sum_parts) {
+    static_assert(kMaxTopK + kMaxSharedExperts <= 2 * kWarpSize);
+    const int fan_out = routing.routes.fan_out();
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      if (const int64_t slot = slots[first + i]; slot >= 0)
-        loaded[i] = __ldcs(reinterpret_cast<const uint4*>(products + slot * p.hidden));
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (slots[first + i] < 0) continue;  // its weight may be anything, NaN too
-      const Vector product = bit_cast<Vector>(loaded[i]);
-#pragma unroll
-      for (int j = 0; j < kSumVector; ++j)
-        total[j] += weights[first + i] * to_float(product.values[j]);
+    for (int i = 0; i < 2; ++i) {
+      if (token_ >= routing.tokens || i * kWarpSize >= fan_out) break;
+      const int choice = lesser(i * kWarpSize + lane_id(), fan_out - 1);
+      const float weight = routing.routes.weigh_inputs
+                               ? 1
+                               : routing.routes.weight(routing.first_token + token_, choice);
+      const int slot = slot_of(token_, choice);
+      // The weight of a route that leads nowhere may be anything, NaN too.
+      if (slot >= 0 && i * kWarpSize + lane_id() < fan_out) slots_[i] = slot, weights_[i] = weight;
     }
   }
-  *reinterpret_cast<uint4*>(static_cast<T*>(p.out) + token * p.hidden + column) = {
-      ptx::round_pair<T>(total[0], total[1]), ptx::round_pair<T>(total[2], total[3]),
-      ptx::round_pair<T>(total[4], total[5]), ptx::round_pair<T>(total[6], total[7])};
-}
+
+  // kPoll waits for products that are still blank.
+  template <bool kPoll, typename T>
+  MOE_DEVICE void run(const gemm::Routing& routing, const T* products, int hidden) const {
+    constexpr int kInFlight = 8;
+    struct alignas(16) Vector {
+      T values[kSumVector];
+    };
+    if (token_ >= routing.tokens) return;
+    T* const out = static_cast<T*>(routing.out) + (routing.first_token + token_) * hidden;
+#pragma unroll 1
+    for (int strip = part_; strip * kStripColumns < hidden; strip += routing.sum_parts) {
+      const int column = strip * kStripColumns + lane_id() * kSumVector;
+      const char* const from = reinterpret_cast<const char*>(products + column);
+      float total[kSumVector] = {};
+#pragma unroll 1
+      for (int choice = 0; choice < routing.routes.fan_out(); choice += kInFlight) {
+        const int slots = choice < kWarpSize ? slots_[0] : slots_[1];
+        const float weights = choice < kWarpSize ? weights_[0] : weights_[1];
+        uint4 loaded[kInFlight];
+        do {
+#pragma unroll
+          for (int i = 0; i < kInFlight; ++i) {
+            const int slot = __shfl_sync(kAllLanes, slots, choice + i);
+            const uint4* const at =
+                reinterpret_cast<const uint4*>(ptx::row_at(from, slot, hidden * sizeof(T)));
+            const bool wanted = slot >= 0 && column < hidden;
+            loaded[i] = kPoll ? ptx::load_relaxed_if(wanted, at) : wanted ? __ldcs(at) : uint4{};
+          }
+        } while (kPoll && any_blank_in_warp(loaded));
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const float weight = __shfl_sync(kAllLanes, weights, choice + i);
+          const Vector product = bit_cast<Vector>(loaded[i]);
+#pragma unroll
+          for (int j = 0; j < kSumVector; ++j) total[j] += weight * to_float(product.values[j]);
+        }
+      }
+      if (column < hidden)
+        *reinterpret_cast<uint4*>(out + column) = {
+            ptx::round_pair<T>(total[0], total[1]), ptx::round_pair<T>(total[2], total[3]),
+            ptx::round_pair<T>(total[4], total[5]), ptx::round_pair<T>(total[6], total[7])};
+    }
+  }
+
+ private:
+  int token_, part_;
+  int slots_[2] = {-1, -1};  // lane l holds choices l and l + 32
+  float weights_[2] = {};
+};
 
 }  // namespace moe::cuda

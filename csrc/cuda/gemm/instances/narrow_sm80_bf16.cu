@@ -1,0 +1,5 @@
+#include "cuda/gemm/narrow.cuh"
+
+namespace moe::cuda::gemm {
+template void launch_narrow<bf16, NarrowSm80>(const Launcher&, const Params&);
+}

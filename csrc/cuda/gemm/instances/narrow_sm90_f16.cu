@@ -1,0 +1,5 @@
+#include "cuda/gemm/narrow.cuh"
+
+namespace moe::cuda::gemm {
+template void launch_narrow<f16, NarrowSm90>(const Launcher&, const Params&);
+}
