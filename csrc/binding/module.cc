@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "binding/compat.h"
+#include "binding/exchange.h"
 #include "binding/ops.h"
 #include "paddle/utils/pybind.h"
 
@@ -42,6 +43,13 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("fused_moe_masked", entry(fused_moe_masked));
   module.def("gemm", entry(gemm));
   module.def("quantize_rows", entry(quantize_rows));
+
+  module.def("sort_tokens", entry(sort_tokens));
+  module.def("pack_tokens", entry(pack_tokens));
+  module.def("unpack_tokens", entry(unpack_tokens));
+  module.def("spread_tokens", entry(spread_tokens));
+  module.def("sum_tokens", entry(sum_tokens));
+  module.def("empty_rows", entry(empty_rows));
 
   module.def("view", entry(view));
   module.def("pack_swizzled", entry(pack_swizzled));

@@ -1,6 +1,7 @@
 // The CPU kernels' entry points. Results do not depend on the number of threads.
 #pragma once
 
+#include "exchange.h"
 #include "params.h"
 #include "rope.h"
 
@@ -24,6 +25,11 @@ MOE_EXPORT void router_logits(const RouterLogitsParams& p);
 MOE_EXPORT void route(const RouteParams& p);
 
 MOE_EXPORT void partial_rope(const RopeParams& p);
+
+MOE_EXPORT void sort_tokens(const SortTokensParams& p);
+MOE_EXPORT void pack_tokens(const PackTokensParams& p);
+MOE_EXPORT void unpack_tokens(const UnpackTokensParams& p);
+MOE_EXPORT void sum_tokens(const SumTokensParams& p);
 
 MOE_EXPORT void fused_moe(const MoeParams& p);
 MOE_EXPORT void fused_moe_masked(const MaskedMoeParams& p);

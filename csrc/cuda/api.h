@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "exchange.h"
 #include "params.h"
 #include "rope.h"
 
@@ -48,6 +49,11 @@ MOE_EXPORT void router_logits(const RouterLogitsParams& p, Stream stream);
 MOE_EXPORT void route(const RouteParams& p, Stream stream);
 
 MOE_EXPORT void partial_rope(const RopeParams& p, Stream stream);
+
+MOE_EXPORT void sort_tokens(const SortTokensParams& p, Stream stream);
+MOE_EXPORT void pack_tokens(const PackTokensParams& p, Stream stream);
+MOE_EXPORT void unpack_tokens(const UnpackTokensParams& p, Stream stream);
+MOE_EXPORT void sum_tokens(const SumTokensParams& p, Stream stream);
 
 MOE_EXPORT size_t fused_moe_scratch_bytes(const MoeParams& p);
 MOE_EXPORT void fused_moe(const MoeParams& p, void* scratch, Stream stream);

@@ -1,0 +1,117 @@
+"""Each rank holds some of the routed experts, and tokens travel to them and back.
+
+    parallel = ExpertParallel(group, num_experts)
+    experts = F.pack_experts(...)  # those of `parallel.share`, then any shared ones
+    out = parallel.prefill(x, experts, topk_ids, topk_weights)
+    out = parallel.decode(x, experts, topk_ids, topk_weights, capacity=128)
+
+Both give what `fused_moe` would with all the experts, for this rank's own tokens. All the ranks
+must make the same call together, even those that have no tokens.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+from paddle.distributed.communication.group import Group
+
+from paddle_moe_ops._native import require_tensor
+from paddle_moe_ops.distributed.collectives import all_gather, all_to_all
+from paddle_moe_ops.distributed.member import Member
+from paddle_moe_ops.distributed.stages import Stages
+from paddle_moe_ops.functional._arguments import as_int, require_type
+from paddle_moe_ops.functional.experts import PackedExperts
+
+
+class ExpertParallel(Member):
+    """This process's part in `group`, for a layer of `num_experts` routed experts.
+
+    Attributes:
+        share: the ids of its experts. The first ranks may have one more than the others.
+    """
+
+    def __init__(self, group: Group, num_experts: int) -> None:
+        super().__init__(group, "ep_group")
+        self.num_experts = as_int("num_experts", num_experts)
+        if self.num_experts < group.nranks:
+            raise ValueError(
+                f"ep_group has {group.nranks} ranks, but there are only {num_experts} experts"
+            )
+        self.share = self._share_of(self.num_experts)
+
+    def prefill(
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        **options: Any,
+    ) -> Tensor:
+        """Send each token once to each rank that it is routed to. Waits once for the device.
+
+        Args:
+            x: this rank's tokens, `[..., H]`. There may be none.
+            experts: those of `share`. Shared experts, which every rank must then hold, run on the
+                rank's own tokens.
+            topk_ids: int32 or int64 `[..., k]`, among all the layer's experts. Any other id adds
+                nothing.
+            topk_weights: float32 `[..., k]`.
+            options: `precision`, `shared_weights` and `weigh_inputs`, as for `fused_moe`.
+        """
+        stages = self._begin(x, experts, topk_ids, topk_weights, options)
+        counts = all_gather(stages.counts, self.group).numpy().reshape(self.group.nranks, -1)
+        sizes = np.maximum(counts, 1, dtype=np.int64)
+        messages = all_to_all(stages.pack(sizes[self.group.rank].tolist()), sizes, self.group)
+        return stages.combine(all_to_all(stages.run(messages), sizes.T, self.group))
+
+    def decode(
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        *,
+        capacity: int,
+        **options: Any,
+    ) -> Tensor:
+        """As `prefill`, with buffers of a fixed size and no wait, so that it can be captured.
+
+        Args:
+            capacity: the most tokens that a rank may bring. It must be the same on all of them.
+        """
+        if (capacity := as_int("capacity", capacity)) <= 0:
+            raise ValueError(f"capacity must be positive, but is {capacity}")
+        stages = self._begin(x, experts, topk_ids, topk_weights, options)
+        if (tokens := math.prod(x.shape[:-1])) > capacity:
+            raise ValueError(
+                f"x has {tokens} tokens, but the decode capacity is {capacity}: "
+                "raise it on every rank, or use prefill"
+            )
+        ranks = self.group.nranks
+        sizes = np.broadcast_to(np.int64(capacity), (ranks, ranks))
+        messages = all_to_all(stages.pack([capacity] * ranks), sizes, self.group)
+        return stages.combine(all_to_all(stages.run_sparse(messages), sizes, self.group))
+
+    def _begin(
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        options: dict[str, Any],
+    ) -> Stages:
+        self._require_eager("an expert-parallel")
+        require_type("experts", experts, PackedExperts)
+        if experts.num_experts != len(self.share):
+            raise ValueError(
+                f"experts must hold the {len(self.share)} routed experts of rank "
+                f"{self.group.rank}, but holds {experts.num_experts}"
+            )
+        require_tensor("x", x)
+        if x.shape[-1:] != [experts.hidden_size]:
+            raise ValueError(
+                f"x must have shape [..., {experts.hidden_size}], but has {list(x.shape)}"
+            )
+        layout = {"num_experts": self.num_experts, "ranks": self.group.nranks}
+        return Stages(x, experts, topk_ids, topk_weights, **layout, **options)

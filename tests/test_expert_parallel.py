@@ -1,0 +1,235 @@
+"""Expert parallelism's own work, with all the ranks in this process and NumPy between them."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import paddle
+import pytest
+from expert_shares import PATTERNS, Layer, assert_same_bits
+from paddle.distributed.communication.group import Group
+from tensors import HALF_TYPES, captured, dirty_memory, floats, overwrite, rounded, tensor
+
+from paddle_moe_ops import _native
+from paddle_moe_ops.distributed import ExpertParallel
+from paddle_moe_ops.distributed.stages import Stages
+
+PHASES = ["prefill", "decode"]
+
+
+def exchange(outboxes, sizes):
+    parts = [
+        np.split(rows.numpy(), np.cumsum(n)[:-1]) for rows, n in zip(outboxes, sizes, strict=True)
+    ]
+    return [tensor(np.concatenate(inbox)) for inbox in zip(*parts, strict=True)]
+
+
+def stages_of(layer, experts, inputs, **options):
+    x, *routing = inputs
+    return Stages(
+        x, experts, *routing, num_experts=layer.routed, ranks=len(layer.shares), **options
+    )
+
+
+def run_all(layer, batches, dtype, phase, **options):
+    dirty_memory()
+    ranks = [
+        stages_of(layer, layer.packed(rank), batch.tensors(dtype), **options)
+        for rank, batch in enumerate(batches)
+    ]
+    sizes = np.maximum([stages.counts.numpy() for stages in ranks], 1)
+    if phase == "decode":
+        sizes[:] = max(1, *(len(batch.x) for batch in batches))
+    inboxes = exchange([s.pack(n.tolist()) for s, n in zip(ranks, sizes, strict=True)], sizes)
+    run = Stages.run_sparse if phase == "decode" else Stages.run
+    answers = exchange(list(map(run, ranks, inboxes)), sizes.T)
+    return list(map(Stages.combine, ranks, answers))
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_routing_patterns(device, pattern, phase, dtype):
+    layer = Layer(ranks=4, routed=14, shared=1)
+    batches = [layer.batch(rank, pattern, 9 + rank, 5, dtype) for rank in range(4)]
+    outs, again = (run_all(layer, batches, dtype, phase) for _ in range(2))
+    for out, repeat, batch in zip(outs, again, batches, strict=True):
+        layer.check(out, batch, dtype)
+        assert_same_bits(out, repeat)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize(
+    ("ranks", "routed", "tokens", "top_k", "hidden"),
+    [
+        (2, 2, 1, 1, 16),  # the least of everything
+        (3, 7, 1100, 2, 32),  # more than one pass of the sort
+        (2, 9, 3, 8, 7168),  # more than one pass over a row
+        (40, 1024, 2, 32, 16),  # the most experts and choices
+    ],
+)
+def test_sizes(device, phase, ranks, routed, tokens, top_k, hidden):
+    layer = Layer(ranks, routed, hidden, intermediate=16)
+    batches = [layer.batch(rank, "random", tokens, top_k, "float16") for rank in range(ranks)]
+    for out, batch in zip(run_all(layer, batches, "float16", phase), batches, strict=True):
+        layer.check(out, batch, "float16")
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("precision", ["w4a16", "w4a4"])
+@pytest.mark.parametrize("weigh_inputs", [False, True])
+def test_biases_and_shared_experts_count_once(device, phase, precision, weigh_inputs):
+    layer = Layer(ranks=3, routed=8, shared=2, extras=True)
+    batches = [layer.batch(rank, "random", 12, 3, "bfloat16") for rank in range(3)]
+    gate = np.linspace(0.1, 1, 12, dtype="f")
+    options = {"precision": precision, "weigh_inputs": weigh_inputs}
+    outs = run_all(layer, batches, "bfloat16", phase, shared_weights=tensor(gate), **options)
+    for out, batch in zip(outs, batches, strict=True):
+        layer.check(out, batch, "bfloat16", shared_weights=gate, **options)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_nan_token_spoils_no_other(device, phase):
+    layer = Layer(ranks=2, routed=5)
+    batches = [layer.batch(rank, "random", 6, 3, "bfloat16") for rank in range(2)]
+    clean = np.vstack([floats(out) for out in run_all(layer, batches, "bfloat16", phase)])
+    batches[0].x[0] = np.nan
+    spoilt = np.vstack([floats(out) for out in run_all(layer, batches, "bfloat16", phase)])
+    assert np.isnan(spoilt[0]).all()
+    np.testing.assert_array_equal(spoilt[1:], clean[1:])
+
+
+def test_a_token_goes_once_to_each_of_its_ranks_and_to_no_other(device):
+    layer = Layer(ranks=5, routed=13, hidden=16)
+    batch = layer.batch(0, "stray ids", 2500, 3, "float16")
+    stages = stages_of(layer, layer.packed(0), batch.tensors("float16"))
+    counts = stages.counts.numpy()
+    messages = np.split(stages.pack((counts + 2).tolist()).numpy(), np.cumsum(counts + 2)[:-1])
+    for share, count, rows in zip(layer.shares, counts, messages, strict=True):
+        is_there = np.isin(batch.ids, share)
+        visitors = is_there.any(axis=1)
+        assert count == visitors.sum()
+        np.testing.assert_array_equal(rows[:count, :16], batch.x[visitors])
+        ids = rows.view(np.int32)[:, 8:11]
+        np.testing.assert_array_equal(ids[count:], -1)
+        np.testing.assert_array_equal(
+            ids[:count], np.where(is_there, batch.ids - share[0], -1)[visitors]
+        )
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_the_sum_is_float32_in_the_order_of_the_choices(device, dtype):
+    rng = np.random.default_rng(0)
+    parts, addend = (rounded(rng.normal(size=(n, 48)), dtype) for n in (30, 20))
+    slots, weights = rng.integers(-3, 33, (20, 11), np.int32), rng.random((20, 11), "f")
+    expected = addend.copy()
+    for slot, weight in zip(slots.T, weights.T, strict=True):
+        expected += (weight * ((slot >= 0) & (slot < 30)))[:, None] * parts[slot % 30]
+    tensors = {"parts": tensor(parts, dtype), "slots": tensor(slots), "weights": tensor(weights)}
+    (out,) = _native.call("sum_tokens", tensors | {"addend": tensor(addend, dtype)})
+    np.testing.assert_array_equal(floats(out), rounded(expected, dtype))
+
+
+def test_each_stretch_of_decode_replays_with_new_routing(gpu):
+    ranks, capacity, dtype = 3, 8, "bfloat16"
+    layer, tokens = Layer(ranks, 10, hidden=256, intermediate=128, shared=1), [8, 0, 5]
+    sizes, experts = np.full((ranks, ranks), capacity), [layer.packed(r) for r in range(ranks)]
+
+    def batches_of(pattern, seed):
+        return [layer.batch(r, pattern, tokens[r], 3, dtype, seed) for r in range(ranks)]
+
+    def send(rank):
+        stages = stages_of(layer, experts[rank], inputs[rank])
+        return stages, stages.pack([capacity] * ranks)
+
+    def deliver(outboxes, inboxes):
+        for inbox, rows in zip(inboxes, exchange(outboxes, sizes), strict=True):
+            overwrite(inbox, rows)
+
+    inputs = [batch.tensors(dtype) for batch in batches_of("random", 0)]
+    with ExitStack() as graphs:
+
+        def capture(work, among=range(ranks)):
+            return [graphs.enter_context(captured(lambda r=r: work(r))) for r in among]
+
+        sends = capture(send)
+        stages, messages = zip(*(replay() for replay in sends), strict=True)
+        inboxes = exchange(messages, sizes)
+        runs = capture(lambda r: stages[r].run_sparse(inboxes[r]))
+        answers = exchange([replay() for replay in runs], sizes)
+        busy = np.flatnonzero(tokens)  # an idle rank has nothing to combine
+        combines = capture(lambda r: stages[r].combine(answers[r]), busy)
+
+        for seed, pattern in enumerate(["random", "one rank", "one expert", "random"], 1):
+            batches = batches_of(pattern, seed)
+            for rank in busy:
+                for old, new in zip(inputs[rank], batches[rank].tensors(dtype), strict=True):
+                    overwrite(old, new)
+            deliver([replay()[1] for replay in sends], inboxes)
+            deliver([replay() for replay in runs], answers)
+            eager = run_all(layer, batches, dtype, "decode")
+            for rank, replay in zip(busy, combines, strict=True):
+                layer.check(replay(), batches[rank], dtype)
+                assert_same_bits(replay(), eager[rank])
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_group_of_one_with_a_strided_batch(cpu, phase):
+    layer = Layer(ranks=1, routed=6, shared=1)
+    batch = layer.batch(0, "random", 6, 2, "float32")
+    x, ids, weights = (tensor(a.reshape(2, 3, -1).T.copy()).transpose([2, 1, 0]) for a in batch)
+    call = getattr(ExpertParallel(Group(0, 0, [0]), 6), phase)
+    out = call(x, layer.packed(), ids, weights, **({"capacity": 6} if phase == "decode" else {}))
+    assert out.shape == [2, 3, layer.hidden]
+    layer.check(out.reshape([6, -1]), batch, "float32")
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"capacity": 3}, ValueError, "x has 4 tokens, but the decode capacity is 3"),
+        ({"capacity": 0}, ValueError, "capacity must be positive, but is 0"),
+        ({"capacity": 2**31}, ValueError, r"1 to 1073741824 messages for a rank \(the limit\)"),
+        ({"x": np.ones((4, 16), "e")}, ValueError, r"x must have shape \[\.\.\., 80\]"),
+        ({"x": np.ones((4, 80), "i")}, TypeError, "x.* must be bfloat16 or float16"),
+        ({"topk_ids": np.ones((4, 2), "f")}, TypeError, "topk_ids must be int32 or int64"),
+        ({"topk_ids": np.ones((3, 2), "i")}, ValueError, r"topk_ids must have shape \[4, 2\]"),
+        ({"topk_ids": np.ones((4, 33), "i")}, ValueError, "topk_ids must have 1 to 32 columns"),
+        ({"topk_weights": np.ones((4, 2), "e")}, TypeError, "topk_weights must be float32"),
+        ({"experts": None}, TypeError, "experts must be of type PackedExperts"),
+    ],
+)
+def test_wrong_arguments_are_refused_before_any_exchange(device, change, error, message):
+    layer = Layer(ranks=2, routed=5)
+    x, ids, weights = layer.batch(0, "random", 4, 2, "float16").tensors("float16")
+    given = {"x": x, "experts": layer.packed(0), "topk_ids": ids, "topk_weights": weights}
+    change = {k: tensor(v) if isinstance(v, np.ndarray) else v for k, v in change.items()}
+    with pytest.raises(error, match=message):
+        ExpertParallel(Group(0, 0, [0, 1]), 5).decode(**(given | {"capacity": 4} | change))
+
+
+def test_wrong_groups_and_shares(cpu):
+    with pytest.raises(TypeError, match="ep_group must be of type Group, but is int"):
+        ExpertParallel(2, 8)
+    with pytest.raises(ValueError, match=r"not among the ranks of ep_group, \[1, 2\]"):
+        ExpertParallel(Group(-1, 0, [1, 2]), 8)
+    with pytest.raises(ValueError, match="ep_group has 3 ranks, but there are only 2 experts"):
+        ExpertParallel(Group(0, 0, [0, 1, 2]), 2)
+    layer = Layer(ranks=2, routed=5)
+    x, *routing = layer.batch(0, "random", 4, 2, "float32").tensors("float32")
+    with pytest.raises(ValueError, match="hold the 2 routed experts of rank 1, but holds 5"):
+        ExpertParallel(Group(1, 0, [0, 1]), 5).prefill(x, layer.packed(), *routing)
+
+
+@pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's static graphs")
+@pytest.mark.parametrize("run", [Stages.run, Stages.run_sparse])
+def test_the_stages_in_a_static_graph(cpu, run):
+    layer = Layer(ranks=1, routed=6, shared=1)
+    experts, batch = layer.packed(), layer.batch(0, "random", 5, 2, "float32")
+
+    def work(x, ids, weights):
+        stages = stages_of(layer, experts, (x, ids, weights))
+        return stages.combine(run(stages, stages.pack([8])))
+
+    specs = [paddle.static.InputSpec([None, a.shape[1]], a.dtype.name) for a in batch]
+    program = paddle.jit.to_static(work, input_spec=specs, full_graph=True)
+    layer.check(program(*batch.tensors("float32")), batch, "float32")
