@@ -181,13 +181,14 @@ struct SumTokensParams {
   Chunk* out;            // the same
   DType dtype;
   int capacity, rows, chunks, top_k;
+  bool skip_padding;  // leave a row unwritten if it has no slot
 
   MOE_INLINE Link link(int64_t row, int choice) const {
     const int slot = slots[row * top_k + choice];
     if (slot < 0 || slot >= capacity) return Link::none();
     return {slot, weights ? weights[row * top_k + choice] : 1};
   }
-  MOE_INLINE bool writes_unlinked() const { return true; }
+  MOE_INLINE bool writes_unlinked() const { return !skip_padding; }
 };
 
 template <typename T>

@@ -125,7 +125,7 @@ def test_the_sum_is_float32_in_the_order_of_the_choices(device, dtype):
     for slot, weight in zip(slots.T, weights.T, strict=True):
         expected += (weight * ((slot >= 0) & (slot < 30)))[:, None] * parts[slot % 30]
     tensors = {"parts": tensor(parts, dtype), "slots": tensor(slots), "weights": tensor(weights)}
-    (out,) = _native.call("sum_tokens", tensors | {"addend": tensor(addend, dtype)})
+    (out,) = _native.call("sum_tokens", tensors | {"addend": tensor(addend, dtype)}, False)
     np.testing.assert_array_equal(floats(out), rounded(expected, dtype))
 
 

@@ -111,7 +111,7 @@ Shapes spread_shapes(const Shape& messages, int64_t experts, int64_t top_k) {
   return {{experts, rows, -1}, {rows, top_k}, {rows, top_k}, {experts}};
 }
 Shapes sum_shapes(const Shape& parts, const Shape& slots, const paddle::optional<Shape>&,
-                  const paddle::optional<Shape>&) {
+                  const paddle::optional<Shape>&, bool) {
   return {ending_in(slots, 1, {parts.empty() ? -1 : parts.back()})};
 }
 Shapes empty_shapes(const Shape& like, int64_t rows) {
@@ -181,7 +181,8 @@ std::vector<Tensor> spread_tokens(const Tensor& messages, int64_t experts, int64
 }
 
 std::vector<Tensor> sum_tokens(const Tensor& parts, const Tensor& slots,
-                               const OptionalTensor& weights, const OptionalTensor& addend) {
+                               const OptionalTensor& weights, const OptionalTensor& addend,
+                               bool skip_padding) {
   Call call(parts, "parts");
   const int64_t hidden = shape_of(parts, "parts", 2, "[..., R, H]").back();
   require_width(hidden, "H");
@@ -190,7 +191,7 @@ std::vector<Tensor> sum_tokens(const Tensor& parts, const Tensor& slots,
   SumTokensParams p{};
   p.dtype = float_type(parts, "parts"), p.parts = call.input<Chunk>(parts, "parts");
   p.capacity = rows_of(parts.shape()), p.chunks = hidden / values_in_chunk(parts.dtype());
-  p.top_k = top_k_of(slots, "slots"), p.rows = rows_of(routes);
+  p.top_k = top_k_of(slots, "slots"), p.rows = rows_of(routes), p.skip_padding = skip_padding;
   p.slots = ints_of(call, slots, "slots", routes);
   p.weights = floats_of(call, weights, "weights", routes);
   if (addend) {
@@ -247,6 +248,7 @@ PD_BUILD_OP(moe_ops_spread_tokens)
 
 PD_BUILD_OP(moe_ops_sum_tokens)
     .Inputs({"parts", "slots", paddle::Optional("weights"), paddle::Optional("addend")})
+    .Attrs({"skip_padding: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(moe::binding::sum_tokens))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::sum_shapes))

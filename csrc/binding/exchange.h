@@ -20,8 +20,10 @@ std::vector<Tensor> unpack_tokens(const Tensor& messages, int64_t experts, int64
 // x for fused_moe_masked, the slots and weights with which to sum its result, and masked_m.
 std::vector<Tensor> spread_tokens(const Tensor& messages, int64_t experts, int64_t top_k);
 
+// A row for each row of `slots`, which index the rows of `parts`.
 std::vector<Tensor> sum_tokens(const Tensor& parts, const Tensor& slots,
-                               const OptionalTensor& weights, const OptionalTensor& addend);
+                               const OptionalTensor& weights, const OptionalTensor& addend,
+                               bool skip_padding);
 
 // Room for a collective to fill: `like`, with another first size.
 std::vector<Tensor> empty_rows(const Tensor& like, int64_t rows);

@@ -57,12 +57,12 @@ class Stages:
         )
 
     def run_sparse(self, messages: Tensor) -> Tensor:
-        """The same, at a cost that follows the routes and not the padding."""
+        """The same, at a cost that follows the routes and not the padding, whose rows it skips."""
         if self._weigh_inputs:  # the masked MoE takes no weights
             return self.run(messages)
         x, slots, weights, counts = self._open("spread_tokens", messages)
         products = F.fused_moe_masked(x, self._experts, counts, precision=self._precision)
-        return _sum(products, slots, weights=weights)
+        return _sum(products, slots, weights=weights, skip_padding=True)
 
     def combine(self, answers: Tensor) -> Tensor:
         """The result, from a row for each message that `pack` made, and the shared experts."""
@@ -87,7 +87,12 @@ class Stages:
 
 
 def _sum(
-    parts: Tensor, slots: Tensor, *, weights: Tensor | None = None, addend: Tensor | None = None
+    parts: Tensor,
+    slots: Tensor,
+    *,
+    weights: Tensor | None = None,
+    addend: Tensor | None = None,
+    skip_padding: bool = False,
 ) -> Tensor:
     tensors = {"parts": parts, "slots": slots, "weights": weights, "addend": addend}
-    return _native.call("sum_tokens", tensors, optional=("weights", "addend"))[0]
+    return _native.call("sum_tokens", tensors, skip_padding, optional=("weights", "addend"))[0]
