@@ -213,7 +213,7 @@ def test_pickled_weights_are_not_opened(folder):
         ({"quantization_config": {"group_size": 16}}, "have no quant_algo"),
         ({"n_group": 3}, "2 of 3 groups .* does not fit 16 experts"),
         ({"num_experts_per_tok": 9}, "sends a token to 9 of 8 experts"),
-        ({"hidden_act": "gelu"}, "needs the activation 'gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act = 'mish'; these are supported"),
         ({"text_config": 3}, "text_config of config.json must be a JSON object"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "is quantized by mxfp4"),
         ({"quantization_config": {"quant_method": "fp8"}}, "is quantized by fp8"),
@@ -294,12 +294,21 @@ def test_a_nan_in_floats_is_named(tmp_path):
     assert_refused(folder, f"{EXPERT}.weight holds NaN")
 
 
-def test_what_was_left_in_floats_is_not_quantized(folder):
-    module = f"{BLOCK}.shared_experts.down_proj"
+@pytest.mark.parametrize(
+    ("left", "unquantized"),
+    [
+        ("shared_experts.down_proj", ("shared_experts",)),
+        ("experts.3.up_proj", ("experts",)),
+        ("_proj", ("experts", "shared_experts")),
+    ],
+)
+def test_what_was_left_in_floats_is_not_quantized(folder, left, unquantized):
     with altered(folder) as tensors:
-        del tensors[f"{module}.weight_scale"], tensors[f"{module}.weight_scale_2"]
-        tensors[f"{module}.weight"] = np.ones((256, 128), ml_dtypes.bfloat16)
-    assert_refused(folder, f"{module}.weight was left unquantized on purpose")
+        for name in [n for n in tensors if n.startswith(BLOCK) and n.endswith(f"{left}.weight")]:
+            parts = (tensors.pop(name + suffix) for suffix in ("", "_scale", "_scale_2"))
+            tensors[name] = reference.Weight(*parts).decode()
+    assert NVFP4MoE.from_pretrained(folder, 1).config.unquantized == unquantized
+    assert_loads(folder)
 
 
 @pytest.mark.parametrize(

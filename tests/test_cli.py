@@ -100,11 +100,10 @@ def test_inspect_finds_nan_in_floats(command, tmp_path):
     assert (status, "output_linear.weight holds NaN" in text) == (1, True)
 
 
-def test_inspect_says_what_cannot_run(command, tmp_path):
+def test_inspect_counts_what_was_left_in_floats(command, tmp_path):
     status, text = command("inspect", CHECKPOINTS / "qwen3_5_moe_modelopt")
-    assert status == 1
+    assert status == 0
     assert "27.0 KiB of unquantized experts" in text
-    assert "needs a gate on the shared expert" in text
     assert command("inspect", tmp_path / "absent") == (
         1,
         f"error: {tmp_path}/absent is not a folder\n",

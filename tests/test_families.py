@@ -7,23 +7,15 @@ import reference
 from files import CHECKPOINTS, altered, copy_of, edit, expected_of
 from tensors import HALF_TYPES, assert_close, relative_error, tensor
 
-from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError
+from paddle_moe_ops.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.families import FAMILIES
 from paddle_moe_ops.checkpoint.load import stack_of
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.nn import NVFP4MoE
 
 ALL = sorted(folder.name for folder in CHECKPOINTS.iterdir())
-# What the kernels lack, by the start of a folder's name.
-LACKING = {
-    "qwen2_moe": "a gate on the shared expert",
-    "qwen3_5_moe": "a gate on the shared expert",
-    "nemotron_h": "the activation 'relu2'",
-    "gpt_oss": "the activation 'swigluoai' and biases",
-    "llama4": "routing weights on the experts' input",
-}
-RUNNABLE = [name for name in ALL if not name.startswith(tuple(LACKING))]
-QUANTIZED = [name for name in RUNNABLE if not name.endswith("bf16")]
+QUANTIZED = [name for name in ALL if not name.endswith("bf16")]
+FLOAT = [name for name in ALL if "out_nvfp4" in expected_of(name)[1]]
 
 
 def widened(values):
@@ -49,10 +41,13 @@ def run_in_numpy(reader, x):
     bias = reader.correction_bias() if c.correction_bias else 0
     ids, scores = reference.route(logits, c.top_k, c.scoring, bias, c.n_group, c.topk_group)
     scores *= c.routed_scaling_factor / (scores.sum(-1, keepdims=True) if c.renormalize else 1)
-    out = np.zeros(x.shape)
+    latent = [widened(weight.values).T for weight in reader.latent()]
+    inner = x @ latent[0] if latent else x
+    out = np.zeros(inner.shape)
     for expert in range(c.num_experts):
         weight = (scores * (ids == expert)).sum(-1, keepdims=True)
-        out += mlp(weight * x, expert) if family.weighs_input else weight * mlp(x, expert)
+        out += mlp(weight * inner, expert) if family.weighs_input else weight * mlp(inner, expert)
+    out = out @ latent[1] if latent else out
     if c.num_shared_experts:
         gate = reader.shared_gate()
         out += mlp(x, -1) * (1 if gate is None else reference.sigmoid(x @ widened(gate).T))
@@ -80,18 +75,11 @@ def test_the_layer(device, name, dtype):
     np.testing.assert_array_equal(np.sort(block.route(x)[0].numpy()), expected["topk_ids"])
 
 
-@pytest.mark.parametrize("name", ["granitemoe_bf16", "ernie4_5_moe_bf16", "mixtral_bf16"])
+@pytest.mark.parametrize("name", FLOAT)
 def test_floats_are_quantized_on_load(device, name):
     layer, expected = expected_of(name)
     block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer)
     assert_close(block(tensor(expected["x"], "float16")), expected["out_nvfp4"], "float16")
-
-
-@pytest.mark.parametrize("name", sorted(set(ALL) - set(RUNNABLE)))
-def test_what_the_kernels_lack_is_named(cpu, name):
-    family = name.rpartition("_")[0]
-    with pytest.raises(CheckpointError, match=f"{family} needs {LACKING[family]}, which"):
-        NVFP4MoE.from_pretrained(CHECKPOINTS / name, expected_of(name)[0])
 
 
 def test_a_shared_mlp_that_ends_within_an_expert():

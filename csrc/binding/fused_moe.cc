@@ -1,28 +1,8 @@
-#include "binding/operands.h"
+#include "binding/moe_operands.h"
 #include "binding/ops.h"
 
 namespace moe::binding {
 namespace {
-
-std::vector<Shape> shape_of_x(const std::vector<Shape>& inputs,
-                              const std::vector<std::vector<Shape>>&, const Attributes&) {
-  return {inputs[0]};
-}
-
-std::vector<DataType> dtype_of_x(const std::vector<DataType>& inputs,
-                                 const std::vector<std::vector<DataType>>&, const Attributes&) {
-  return {inputs[0]};
-}
-
-Activation::Kind activation_named(const std::string& name) {
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  if (name == "clamped_swiglu") return Activation::kClampedSwiglu;
-  if (name == "swigluoai") return Activation::kSwigluOai;
-  if (name == "relu2") return Activation::kSquaredRelu;
-  fail("ValueError", "there is no activation '", name, "'");
-}
 
 // Returns how many of the experts are routed.
 int describe(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
@@ -51,23 +31,6 @@ int describe(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
   require(!e.up_input_scale == !e.down_input_scale, "W4A4 needs both input scales");
   e.same_input = same_input && e.w4a4();
   return routed;
-}
-
-Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Tensor& weights) {
-  require_dtype(ids, "topk_ids", {DataType::INT32, DataType::INT64});
-  require_dtype(weights, "topk_weights", {DataType::FLOAT32});
-  const int64_t top_k = shape_of(ids, "topk_ids", 1, "[T, k]").back();
-  require(top_k > 0 && top_k <= kMaxTopK, "topk_ids must have 1 to ", kMaxTopK,
-          " columns (the limit), but has ", top_k);
-  const Shape shape = ending_in(x, 1, {top_k});
-  require_shape(ids, "topk_ids", shape);
-  require_shape(weights, "topk_weights", shape);
-  Routes routes{};
-  routes.ids = call.input(ids, "topk_ids");
-  routes.weights = call.input<float>(weights, "topk_weights");
-  routes.wide_ids = ids.dtype() == DataType::INT64;
-  routes.top_k = top_k;
-  return routes;
 }
 
 }  // namespace

@@ -42,6 +42,10 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("fused_moe_masked", entry(fused_moe_masked));
   module.def("gemm", entry(gemm));
   module.def("quantize_rows", entry(quantize_rows));
+  module.def("add", entry(add));
+  module.def("round_activations", entry(round_activations));
+  module.def("float_linear", entry(float_linear));
+  module.def("float_moe", entry(float_moe));
 
   module.def("view", entry(view));
   module.def("pack_swizzled", entry(pack_swizzled));

@@ -20,6 +20,19 @@ std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int6
                           const std::string& scoring, int64_t groups, int64_t kept_groups,
                           bool renormalize, float scaling);
 
+std::vector<Tensor> add(const Tensor& x, const Tensor& y);
+std::vector<Tensor> round_activations(const Tensor& x, const Tensor& input_scale);
+
+std::vector<Tensor> float_linear(const Tensor& x, const Tensor& weight);
+
+// Without `ids`, every token goes to the one expert, with `weights` [..., 1] or else with 1.
+std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
+                              const OptionalTensor& weights, const OptionalTensor& gate,
+                              const Tensor& up, const Tensor& down, const OptionalTensor& gate_bias,
+                              const OptionalTensor& up_bias, const OptionalTensor& down_bias,
+                              const std::string& activation, float limit, int64_t expert_offset,
+                              bool weigh_inputs);
+
 // A registered op takes no struct, so both MoEs spell out the fields of a PackedExperts.
 #define MOE_EXPERTS_PARAMETERS                                                           \
   const Tensor &gate_up, const Tensor &down, const OptionalTensor &gate_scale,           \

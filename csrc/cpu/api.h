@@ -1,8 +1,10 @@
 // The CPU kernels' entry points. Results do not depend on the number of threads.
 #pragma once
 
+#include "elementwise.h"
 #include "params.h"
 #include "rope.h"
+#include "unquantized.h"
 
 namespace moe::cpu {
 
@@ -22,6 +24,13 @@ MOE_EXPORT void refresh(const RepackParams& p, const Groups& groups);
 
 MOE_EXPORT void router_logits(const RouterLogitsParams& p);
 MOE_EXPORT void route(const RouteParams& p);
+
+MOE_EXPORT void add(const AddParams& p);
+MOE_EXPORT void round_activations(const RoundParams& p);
+void sum_routes(const SumRoutesParams& p);
+
+MOE_EXPORT void float_gemm(const FloatGemmParams& p);
+MOE_EXPORT void float_moe(const FloatMoeParams& p);
 
 MOE_EXPORT void partial_rope(const RopeParams& p);
 

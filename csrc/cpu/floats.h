@@ -1,4 +1,4 @@
-// Between an array of any float type and float32.
+// Arrays of float32, and from and to those of any float type.
 #pragma once
 
 #include <algorithm>
@@ -23,5 +23,8 @@ inline void narrow(const float* wide, int64_t count, void* values, DType dtype, 
     std::transform(wide, wide + count, static_cast<T*>(values) + first, from_float<T>);
   });
 }
+
+// `count` is a multiple of 16.
+float dot(const float* a, const float* b, int count);
 
 }  // namespace moe::cpu

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "cpu/api.h"
@@ -8,13 +7,6 @@
 
 namespace moe::cpu {
 namespace {
-
-MOE_VECTORIZED float dot(const float* a, const float* b, int count) {
-  float lanes[kBlockSize] = {};
-  for (int i = 0; i < count; i += kBlockSize)
-    for (int j = 0; j < kBlockSize; ++j) lanes[j] += a[i + j] * b[i + j];
-  return std::accumulate(lanes, lanes + kBlockSize, 0.f);
-}
 
 void score(std::vector<float>& x, Scoring scoring) {
   if (scoring == Scoring::kSigmoid) {

@@ -5,8 +5,10 @@
 
 #include <cstddef>
 
+#include "elementwise.h"
 #include "params.h"
 #include "rope.h"
+#include "unquantized.h"
 
 namespace moe::cuda {
 
@@ -46,6 +48,15 @@ MOE_EXPORT void refresh(const RepackParams& p, const Groups& groups, Stream stre
 
 MOE_EXPORT void router_logits(const RouterLogitsParams& p, Stream stream);
 MOE_EXPORT void route(const RouteParams& p, Stream stream);
+
+MOE_EXPORT void add(const AddParams& p, Stream stream);
+MOE_EXPORT void round_activations(const RoundParams& p, Stream stream);
+void sum_routes(const SumRoutesParams& p, Stream stream);
+
+// The routes must be dense.
+MOE_EXPORT void float_gemm(const FloatGemmParams& p, Stream stream);
+MOE_EXPORT size_t float_moe_scratch_bytes(const FloatMoeParams& p);
+MOE_EXPORT void float_moe(const FloatMoeParams& p, void* scratch, Stream stream);
 
 MOE_EXPORT void partial_rope(const RopeParams& p, Stream stream);
 

@@ -10,6 +10,17 @@ from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
 
 T = TypeVar("T", int, float, bool, str)
 
+LATENT_MODULES = ("fc1_latent_proj", "fc2_latent_proj")  # to the routed experts, and back
+# From transformers' names to those of `pack_experts`.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
+}
+
 
 @dataclass(frozen=True)
 class MoEConfig:
@@ -27,6 +38,14 @@ class MoEConfig:
     topk_group: int
     renormalize: bool
     routed_scaling_factor: float
+    shared_gate: bool = False
+    limit: float | None = None
+    gated: bool = True
+    expert_biases: bool = False
+    latent_size: int | None = None
+    router_bias: bool = False
+    weigh_inputs: bool = False
+    unquantized: tuple[str, ...] = ()  # which only a layer's tensors tell
 
 
 class Architecture(NamedTuple):
@@ -83,6 +102,7 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
     if config.get("moe_k") not in (None, top_k):
         raise CheckpointError("config.json has num_experts_per_tok and moe_k, and they differ")
     heeds_norm = "norm_topk_prob" in family.defaults
+    is_latent = "moe_latent_size" in family.defaults and config["moe_latent_size"] is not None
     moe = MoEConfig(
         hidden_size=_width(config, "hidden_size"),
         intermediate_size=intermediate,
@@ -98,6 +118,12 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         topk_group=heeded("topk_group", 1),
         renormalize=heeded("norm_topk_prob", False) if heeds_norm else family.renormalize,
         routed_scaling_factor=heeded("routed_scaling_factor", 1.0),
+        shared_gate=bool(family.shared and family.shared.gate),
+        gated="gate" in family.projections,
+        expert_biases=family.expert_biases,
+        latent_size=_width(config, "moe_latent_size") if is_latent else None,
+        router_bias=family.router_bias is not None,
+        weigh_inputs=family.weighs_input,
     )
     _require_routable(moe)
     return Architecture(model_type, family, moe, shared_width)
@@ -129,7 +155,11 @@ def _width(config: dict[str, Any], *spellings: str) -> int:
 
 def _activation(config: dict[str, Any]) -> str:
     name = _value(config, str, "hidden_act").lower()
-    return "silu" if name == "swish" else name
+    if name not in _ACTIVATIONS:
+        raise CheckpointError(
+            f"config.json has hidden_act = {name!r}; these are supported: {', '.join(_ACTIVATIONS)}"
+        )
+    return _ACTIVATIONS[name]
 
 
 def _require_routable(c: MoEConfig) -> None:

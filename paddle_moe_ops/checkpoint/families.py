@@ -110,7 +110,8 @@ FAMILIES = {
     ),
     "nemotron_h": replace(
         _grouped(1, 1, 1.0),
-        assumed={"moe_latent_size": None, "mlp_hidden_act": "relu2"},
+        defaults=_grouped(1, 1, 1.0).defaults | {"moe_latent_size": None},
+        assumed={"mlp_hidden_act": "relu2"},
         block="mixer",
         projections={"up": "up_proj", "down": "down_proj"},
         stacks=Stacks("experts.up_proj"),

@@ -1,37 +1,18 @@
-"""A block's experts as the stacks that `pack_experts` takes."""
+"""A block's experts as the stacks that the operators take."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paddle_moe_ops.checkpoint import codec
-from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE, Matrices, Stored
-from paddle_moe_ops.checkpoint.reader import MoEReader
+from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
 
 _READERS = 8  # a thread that faults waits for the disk, so each is one request in flight
-
-
-def require_runnable(reader: MoEReader) -> None:
-    """Refuse, by name, a block that the kernels cannot compute exactly as it is stored."""
-    family, activation = reader.family, reader.config.activation
-    lacks = {
-        f"the activation {activation!r}": activation != "silu",
-        "biases": family.expert_biases or family.router_bias,
-        "a gate on the shared expert": family.shared and family.shared.gate,
-        "routing weights on the experts' input": family.weighs_input,
-    }
-    if needed := [feature for feature, is_needed in lacks.items() if is_needed]:
-        raise CheckpointError(
-            f"{reader.checkpoint.architecture.model_type} needs {' and '.join(needed)}, "
-            "which the kernels do not have"
-        )
-    if reader.checkpoint.is_quantized and (name := reader.first_float_weight()):
-        raise CheckpointError(
-            f"{name} was left unquantized on purpose, and the kernels have no 16-bit experts"
-        )
 
 
 def stack_of(
@@ -65,7 +46,7 @@ def stack_of(
     with ThreadPoolExecutor(_READERS) as pool:
         copies: list[Future[None]] = []
         for weight in weights:
-            whole = _quantized(weight)
+            whole = quantized(weight)
             for offset in range(0, weight.shape[axis], width):
                 copies.append(pool.submit(place, whole, offset, len(copies)))
         for copy in copies:
@@ -73,7 +54,42 @@ def stack_of(
     return stack
 
 
-def _quantized(weight: Stored) -> Matrices:
+def float_stack_of(role: Role, weights: Sequence[Stored], share: range) -> NDArray[Any]:
+    """As `stack_of`, for experts that stay floats. Channels past a matrix's end are zeros."""
+    dtype = float_type_of(weights)
+    n, k = weights[0].shape
+    shape = (n, len(share)) if role == "down" else (len(share), k)
+    stack = np.zeros((len(weights), *shape), dtype)
+    channels = np.s_[share.start : share.stop]
+
+    def place(expert: int) -> None:
+        whole = floats_of(weights[expert])
+        part = whole[:, channels] if role == "down" else whole[channels]
+        n, k = part.shape
+        stack[expert, :n, :k] = part if part.dtype == dtype else as_float32(part)
+
+    # Decoding runs on Paddle's current device, so it stays in this thread.
+    with ThreadPoolExecutor(_READERS) as pool:
+        decodes = any(isinstance(weight.values, Matrices) for weight in weights)
+        list((map if decodes else pool.map)(place, range(len(weights))))
+    return stack
+
+
+def float_type_of(weights: Sequence[Stored]) -> np.dtype[Any]:
+    """One that holds each of them as it is stored: float32, unless all are floats of one type."""
+    dtypes = {np.float32 if isinstance(w.values, Matrices) else w.values.dtype for w in weights}
+    return np.dtype(dtypes.pop() if len(dtypes) == 1 else np.float32)
+
+
+def floats_of(weight: Stored) -> NDArray[Any]:
+    """Refuses NaN and infinity."""
+    if isinstance(weight.values, Matrices):
+        return codec.decode(weight.values)
+    largest_magnitude(weight.name, weight.values)
+    return weight.values
+
+
+def quantized(weight: Stored) -> Matrices:
     if isinstance(weight.values, Matrices):
         return weight.values
     return codec.encode(weight.values, codec.global_scale_for(weight))

@@ -81,6 +81,16 @@ class Names(NamedTuple):
         """compressed-tensors' global scale."""
         return f"{self._stem}_global_scale"
 
+    @property
+    def input_multiplier(self) -> str:
+        """ModelOpt's activation scale."""
+        return f"{self._stem.removesuffix('weight')}input_scale"
+
+    @property
+    def input_divisor(self) -> str:
+        """compressed-tensors'."""
+        return f"{self._stem.removesuffix('weight')}input_global_scale"
+
     def is_in(self, shards: Shards) -> bool:
         return self.weight in shards or self.packed in shards
 
@@ -90,10 +100,19 @@ class Names(NamedTuple):
         return is_plain and shards.dtype(self.weight) in FLOATS
 
     def all(self) -> Iterator[str]:
-        """With those that W4A16 has no use for."""
         yield from (self.weight, self.block_scales, self.multiplier, self.packed, self.divisor)
-        module = self._stem.removesuffix("weight")
-        yield from (f"{module}{unused}" for unused in ("input_scale", "input_global_scale"))
+        yield from (self.input_multiplier, self.input_divisor)
+
+
+def read_input_scale(shards: Shards, weight: str) -> float:
+    """As a multiplier, whatever its value. A missing one is 0."""
+    names = Names(weight)
+    if names.input_multiplier in shards:
+        return float(as_float32(shards.read(names.input_multiplier, FLOATS, ())))
+    if names.input_divisor in shards:
+        with np.errstate(all="ignore"):
+            return float(np.float32(1) / as_float32(shards.read(names.input_divisor, FLOATS, ())))
+    return 0.0
 
 
 def read_weight(

@@ -8,12 +8,23 @@ from numpy.typing import NDArray
 
 from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
+from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.families import Role
-from paddle_moe_ops.checkpoint.matrices import Matrices, Names, Stored, read_weight
+from paddle_moe_ops.checkpoint.matrices import (
+    Matrices,
+    Names,
+    Stored,
+    read_input_scale,
+    read_weight,
+)
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 
 _OTHER_SCHEMES = {"pre_quant_scale": "AWQ", "_blocks": "MXFP4", "weight_scale_inv": "FP8"}
+
+
+def _oriented(role: Role, width: int, hidden: int) -> tuple[int, int]:
+    return (hidden, width) if role == "down" else (width, hidden)
 
 
 class MoEReader:
@@ -61,7 +72,7 @@ class MoEReader:
 
     def routed(self, role: Role) -> list[Stored]:
         """One projection of each routed expert."""
-        experts, shape = self.config.num_experts, self._shape(role, self.config.intermediate_size)
+        experts, shape = self.config.num_experts, self._shape(role)
         if not self.is_stacked:
             return [
                 read_weight(self._shards, self.expert_name(e, role), shape) for e in range(experts)
@@ -71,7 +82,7 @@ class MoEReader:
 
     def stack(self, role: Role) -> Stored:
         """The tensor `[E, N, K]` that holds this projection, if `is_stacked`."""
-        n, k = self._shape(role, self.config.intermediate_size)
+        n, k = self._shape(role)
         shape = (self.config.num_experts, n * self._parts_in_stack(role), k)
         transposed = self.family.stacks.transposed
         return read_weight(self._shards, self.stack_name(role), shape, transposed=transposed)
@@ -80,7 +91,7 @@ class MoEReader:
         """`[E, N]`, of the routed experts."""
         if not self.family.expert_biases:
             return None
-        n = self._shape(role, self.config.intermediate_size)[0] * self._parts_in_stack(role)
+        n = self._shape(role)[0] * self._parts_in_stack(role)
         name, shape = f"{self.stack_name(role)}_bias", (self.config.num_experts, n)
         return self._shards.read_float32(name, shape)[:, self._rows_in_stack(role)]
 
@@ -88,7 +99,7 @@ class MoEReader:
         """One projection of the shared MLP, whole."""
         if not self._shared_width:
             return None
-        shape = self._shape(role, self._shared_width)
+        shape = _oriented(role, self._shared_width, self.config.hidden_size)
         return read_weight(self._shards, self._shared_name(role), shape)
 
     def weights(self, role: Role) -> list[Stored]:
@@ -96,9 +107,31 @@ class MoEReader:
         shared = self.shared(role)
         return self.routed(role) + ([shared] if shared else [])
 
-    def first_float_weight(self) -> str | None:
-        """The name of an expert's matrix that is not quantized. Reads only headers."""
-        return next((w for w in self._weight_names() if Names(w).is_float(self._shards)), None)
+    def latent(self) -> list[Stored]:
+        """The projections to the routed experts and back, if there are any."""
+        if not (latent := self.config.latent_size):
+            return []
+        shapes = (latent, self.config.hidden_size), (self.config.hidden_size, latent)
+        return [
+            read_weight(self._shards, f"{self.block}.{module}.weight", shape)
+            for module, shape in zip(LATENT_MODULES, shapes, strict=True)
+        ]
+
+    def input_scale(self, role: Role, weight: Stored) -> float:
+        """For W4A4, unchecked."""
+        return read_input_scale(self._shards, weight.name)
+
+    def unquantized(self) -> tuple[str, ...]:
+        """The modules that are to run as floats, as `NVFP4MoE` names them. Reads only headers.
+
+        One float matrix is enough. Of a checkpoint that is all floats, the experts get quantized.
+        """
+        return tuple(
+            module
+            for module, names in self._weight_names().items()
+            if (self.checkpoint.is_quantized or module in LATENT_MODULES)
+            and any(Names(name).is_float(self._shards) for name in names)
+        )
 
     def expert_name(self, expert: int, role: Role) -> str:
         return f"{self.block}.experts.{expert}.{self.family.projections[role]}.weight"
@@ -111,9 +144,10 @@ class MoEReader:
         assert self.family.shared
         return f"{self.block}.{self.family.shared.module}.{self.family.projections[role]}.weight"
 
-    def _shape(self, role: Role, width: int) -> tuple[int, int]:
-        hidden = self.config.hidden_size
-        return (hidden, width) if role == "down" else (width, hidden)
+    def _shape(self, role: Role) -> tuple[int, int]:
+        """Of a routed expert's matrix."""
+        c = self.config
+        return _oriented(role, c.intermediate_size, c.latent_size or c.hidden_size)
 
     def _parts_in_stack(self, role: Role) -> int:
         return 2 if role != "down" and "gate" in self.family.projections else 1
@@ -139,23 +173,27 @@ class MoEReader:
             return None
         return self._shards.read_float32(f"{self.block}.{tensor}", (self.config.num_experts,))
 
-    def _weight_names(self) -> Iterator[str]:
-        """Of the routed and shared experts."""
+    def _weight_names(self) -> dict[str, list[str]]:
+        """Of the large matrices, by module."""
         # A wild count in config.json must not cost memory: reading will find the experts missing.
         experts = range(min(self.config.num_experts, len(self._shards)))
-        for role in self.family.projections:
-            if self.is_stacked:
-                yield self.stack_name(role)
-            else:
-                yield from (self.expert_name(expert, role) for expert in experts)
-            if self._shared_width:
-                yield self._shared_name(role)
+        roles = self.family.projections
+        if self.is_stacked:
+            names = {"experts": [self.stack_name(role) for role in roles]}
+        else:
+            names = {"experts": [self.expert_name(e, role) for role in roles for e in experts]}
+        if self._shared_width:
+            names["shared_experts"] = [self._shared_name(role) for role in roles]
+        if self.config.latent_size:
+            names |= {module: [f"{self.block}.{module}.weight"] for module in LATENT_MODULES}
+        return names
 
     def _known_tensors(self) -> Iterator[str]:
         family = self.family
         gate = family.shared and family.shared.gate
         small = (family.router, family.router_bias, family.correction_bias, gate)
-        for weight in (*(f"{self.block}.{name}" for name in small if name), *self._weight_names()):
+        large = (name for names in self._weight_names().values() for name in names)
+        for weight in (*(f"{self.block}.{name}" for name in small if name), *large):
             yield from Names(weight).all()
         if family.expert_biases:
             yield from (f"{self.stack_name(role)}_bias" for role in family.projections)

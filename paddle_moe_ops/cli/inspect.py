@@ -1,19 +1,22 @@
 """Describe a checkpoint, and check all of its MoE layers.
 
-The exit status is 1 if anything is wrong, or if the layer could not run it.
+The exit status is 1 if anything is wrong.
 """
 
+import math
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, MoEConfig
 from paddle_moe_ops.checkpoint.checkpoint import describe_layers
-from paddle_moe_ops.checkpoint.load import require_runnable
+from paddle_moe_ops.checkpoint.config import LATENT_MODULES
+from paddle_moe_ops.checkpoint.load import float_type_of
 from paddle_moe_ops.checkpoint.matrices import Matrices
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
@@ -42,9 +45,7 @@ def run(options: Namespace) -> int:
     needed: Counter[str] = Counter()
     for layer in tqdm(layers, unit=" layers", disable=None, leave=False):
         with problems.noted():
-            reader = MoEReader(checkpoint, layer)
-            needed += _check(reader)
-            require_runnable(reader)
+            needed += _check(MoEReader(checkpoint, layer))
         checkpoint.shards.close()
 
     unnamed = "quantized, by no config" if checkpoint.is_quantized else "unquantized"
@@ -82,16 +83,25 @@ class _Problems:
 def _check(reader: MoEReader) -> Counter[str]:
     """Read all that loading would, and return the bytes that it would take, by kind."""
     needed: Counter[str] = Counter()
-    for role in reader.family.projections:
-        for weight in reader.weights(role):
-            if isinstance(values := weight.values, Matrices):
-                needed["NVFP4 experts"] += values.codes.size + values.scales.size
-                continue
-            largest_magnitude(weight.name, values)
-            if reader.checkpoint.is_quantized:
-                needed["unquantized experts"] += values.nbytes
-            else:
-                needed["experts, once quantized"] += int(values.size * _NVFP4_BYTES)
+    roles, unquantized = reader.family.projections, reader.unquantized()
+    modules = {
+        "experts": [weight for role in roles for weight in reader.routed(role)],
+        "shared_experts": list(filter(None, map(reader.shared, roles))),
+    }
+    modules |= {
+        name: [weight] for name, weight in zip(LATENT_MODULES, reader.latent(), strict=False)
+    }
+    for module, weights in modules.items():
+        floats = [weight for weight in weights if not isinstance(weight.values, Matrices)]
+        for weight in floats:
+            largest_magnitude(weight.name, np.asarray(weight.values))
+        count = sum(math.prod(weight.shape) for weight in weights)
+        kind = "latent projections" if module in LATENT_MODULES else "experts"
+        if module in unquantized:
+            needed[f"unquantized {kind}"] += count * float_type_of(weights).itemsize
+        elif weights:
+            label = f"{kind}, once quantized" if floats else f"NVFP4 {kind}"
+            needed[label] += int(count * _NVFP4_BYTES)
     needed["routers and biases"] = sum(array.nbytes for array in reader.small_tensors())
     return needed
 
@@ -100,7 +110,8 @@ def _print_block(c: MoEConfig) -> None:
     print_fact(
         "experts",
         f"{c.num_experts} routed and {c.num_shared_experts} shared, "
-        f"H = {c.hidden_size}, I = {c.intermediate_size}, {c.activation}",
+        f"H = {c.hidden_size}, I = {c.intermediate_size}, {c.activation}"
+        + (f", in a latent space of {c.latent_size}" if c.latent_size else ""),
     )
     routing = {
         f"top {c.top_k} by {c.scoring}": True,

@@ -129,12 +129,17 @@ def _bias(name: str, bias: Tensor | None, weight: NVFP4Tensor, up: NVFP4Tensor) 
     return _copy(bias)
 
 
+def is_usable_scale(scales: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Whether each input scale, and its reciprocal, is a positive and normal number."""
+    return (scales >= 2.0**-126) & (scales <= 2.0**126)
+
+
 def _input_scale(name: str, scale: Tensor | None, experts: int) -> NDArray[np.float32]:
-    """One for each expert, such that it and its reciprocal are normal numbers."""
+    """A usable one for each expert."""
     require_like(name, scale, ("float32",), [experts], [], [1])
     assert scale is not None
     values = np.broadcast_to(scale.numpy(), experts)
-    usable = (values >= 2.0**-126) & (values <= 2.0**126)
+    usable = is_usable_scale(values)
     if not usable.any():
         raise ValueError(f"{name} must hold a positive, normal number, but is {values}")
     return np.where(usable, values, values[usable].max())

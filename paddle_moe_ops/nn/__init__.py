@@ -1,7 +1,8 @@
 """Layers over the operators of `paddle_moe_ops.functional`."""
 
 from paddle_moe_ops.nn.experts import NVFP4Experts
+from paddle_moe_ops.nn.linear import NVFP4Linear
 from paddle_moe_ops.nn.moe import NVFP4MoE
 from paddle_moe_ops.nn.swap import swap_experts
 
-__all__ = ["NVFP4Experts", "NVFP4MoE", "swap_experts"]
+__all__ = ["NVFP4Experts", "NVFP4Linear", "NVFP4MoE", "swap_experts"]

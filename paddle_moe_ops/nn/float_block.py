@@ -4,15 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
+from paddle_moe_ops.functional._arguments import as_float
 from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 from paddle_moe_ops.nn import float_weights as floats
 from paddle_moe_ops.nn.float_weights import Stack, Weight
-from paddle_moe_ops.nn.stacks import PROJECTIONS
+from paddle_moe_ops.nn.parts import PROJECTIONS
+
+
+def _small_matrix(name: str, weight: Weight, shape: Sequence[int | str]) -> NDArray[Any]:
+    matrix = np.ascontiguousarray(floats.read(name, weight, shape).T)
+    largest_magnitude(name, matrix)
+    return matrix
 
 
 class FloatBlock:
@@ -24,16 +32,24 @@ class FloatBlock:
         down: Stack,
         shared: Sequence[Weight] | None,
         bias: Tensor | None,
+        shared_gate: "Weight | None",
+        input_scales: Sequence[float] | None,
     ) -> None:
-        self.router = np.ascontiguousarray(floats.read("router", router, ("H", "E")).T)
-        largest_magnitude("router", self.router)
-        self._count, self._hidden = self.router.shape
+        self._router = _small_matrix("router", router, ("H", "E"))
+        self._count, self._hidden = self._router.shape
+        self._shared_gate = None
+        if shared_gate is not None:
+            self._shared_gate = _small_matrix("shared_gate", shared_gate, (self._hidden, 1))
+        if input_scales is not None and np.shape(input_scales) != (2,):
+            raise TypeError("input_scales must be two numbers: for gate and up, and for down")
+        given = (0, 0) if input_scales is None else input_scales
+        self._input_scales = [as_float("input_scales", scale) for scale in given]
         self._width = floats.width_of("gate_proj", gate, self._count, self._hidden)
         self._routed = dict(zip(PROJECTIONS, (gate, up, down), strict=True))
-        self.bias = None
+        self._bias = None
         if bias is not None:
-            self.bias = as_float32(floats.read("correction_bias", bias, (self._count,)))
-            largest_magnitude("correction_bias", self.bias)
+            self._bias = as_float32(floats.read("correction_bias", bias, (self._count,)))
+            largest_magnitude("correction_bias", self._bias)
         self._shared: dict[Role, Weight] = {}
         self._shared_width = 0
         if shared is not None:
@@ -55,8 +71,31 @@ class FloatBlock:
             "intermediate_size": self._width,
             "num_experts": self._count,
             "num_shared_experts": -(-self._shared_width // self._width),
-            "correction_bias": self.bias is not None,
+            "correction_bias": self._bias is not None,
+            "shared_gate": self._shared_gate is not None,
+            "gated": True,
+            "router_bias": False,
+            "expert_biases": False,
+            "latent_size": None,
         }
+
+    def router(self) -> NDArray[Any]:
+        return self._router
+
+    def shared_gate(self) -> NDArray[Any] | None:
+        return self._shared_gate
+
+    def correction_bias(self) -> NDArray[np.float32] | None:
+        return self._bias
+
+    def router_bias(self) -> None:
+        return None
+
+    def biases(self, role: Role) -> None:
+        return None
+
+    def input_scale(self, role: Role, weight: Stored) -> float:
+        return self._input_scales[role == "down"]
 
     def routed(self, role: Role) -> list[Stored]:
         shape = self._shape(role, self._width)

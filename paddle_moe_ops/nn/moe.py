@@ -1,40 +1,32 @@
 """The MoE block of a transformer layer."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops.checkpoint import BFLOAT16_BITS, Checkpoint, MoEConfig
-from paddle_moe_ops.checkpoint.families import Role
-from paddle_moe_ops.checkpoint.load import require_runnable, stack_of
+from paddle_moe_ops.checkpoint import Checkpoint, MoEConfig
+from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import TensorParallel
 from paddle_moe_ops.functional._arguments import as_int
+from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
-from paddle_moe_ops.nn import stacks
+from paddle_moe_ops.functional.unquantized import FloatExperts
+from paddle_moe_ops.nn.block_loader import BlockLoader
+from paddle_moe_ops.nn.block_parts import parts_of
 from paddle_moe_ops.nn.float_block import FloatBlock
 from paddle_moe_ops.nn.float_weights import Stack, Weight
-from paddle_moe_ops.nn.packed_layer import PackedLayer, State
-from paddle_moe_ops.nn.stacks import PROJECTIONS
-
-_ROUTER, _BIAS = "gate.weight", "gate.e_score_correction_bias"
-_EXPERTS = "experts."
+from paddle_moe_ops.nn.packed_layer import PackedLayer, Weights
+from paddle_moe_ops.nn.parts import is_w4a4, require_widths
 
 
-class _Weights(NamedTuple):
-    router: Tensor
-    bias: Tensor | None
-    experts: F.PackedExperts
-
-
-class NVFP4MoE(PackedLayer[_Weights]):
+class NVFP4MoE(PackedLayer):
     """A router, routed experts and shared experts, for inference. `[..., H]` to `[..., H]`.
 
     A new layer's weights are zero: use `from_pretrained`, `from_float` or `set_state_dict`.
@@ -45,13 +37,22 @@ class NVFP4MoE(PackedLayer[_Weights]):
         num_experts: routed ones.
         top_k: of those, how many a token visits.
         num_shared_experts: how many more experts every token visits.
-        correction_bias: whether the router has one.
-        precision: "w4a16", which keeps 16-bit activations and is exact in the weights.
+        shared_gate: whether their output is multiplied by `sigmoid(x . shared_expert_gate)`.
+        gated: whether the experts have a gate projection.
+        expert_biases: whether the routed experts' projections have biases.
+        latent_size: the routed experts' input and output size, if that is not H. Two projections
+            then lead there and back, and the router and the shared experts still see H.
+        router_bias: whether the router adds one to its logits.
+        correction_bias: whether it adds one to the scores, for the choice alone.
+        unquantized: the modules whose weights are floats, of "experts", "shared_experts",
+            "fc1_latent_proj" and "fc2_latent_proj".
+        precision: "w4a16", which keeps 16-bit activations and is exact in the weights, or "w4a4",
+            which also rounds the input of each NVFP4 matrix, with the state's input scales.
         tp_group: a `paddle.distributed` group that splits each expert's intermediate channels.
             Its ranks must call the block together, on the same tokens, and all get the result.
             The sizes above are the whole block's; the state dict is this rank's share.
 
-    The other arguments are those of `pack_experts` and `moe_route`.
+    The other arguments are those of `pack_experts`, `moe_route` and `fused_moe`.
     """
 
     def __init__(
@@ -62,44 +63,55 @@ class NVFP4MoE(PackedLayer[_Weights]):
         top_k: int,
         *,
         num_shared_experts: int = 0,
+        shared_gate: bool = False,
         activation: str = "silu",
+        limit: float | None = None,
+        gated: bool = True,
+        expert_biases: bool = False,
+        latent_size: int | None = None,
         scoring: str = "softmax",
+        router_bias: bool = False,
         correction_bias: bool = False,
         n_group: int = 1,
         topk_group: int = 1,
         renormalize: bool = True,
         routed_scaling_factor: float = 1.0,
+        weigh_inputs: bool = False,
+        unquantized: Collection[str] = (),
         precision: str = "w4a16",
         tp_group: Any = None,
     ) -> None:
-        super().__init__()
-        if precision != "w4a16":
-            raise ValueError(f"precision must be 'w4a16', but is {precision!r}")
-        stacks.require_sizes(hidden_size, intermediate_size)
-        if not 0 < as_int("top_k", top_k) <= as_int("num_experts", num_experts):
-            raise ValueError(f"top_k must be 1 to num_experts = {num_experts}, but is {top_k}")
-        if as_int("num_shared_experts", num_shared_experts) < 0:
-            raise ValueError(
-                f"num_shared_experts must not be negative, but is {num_shared_experts}"
-            )
-        require_activation(activation)
-        self.precision = precision
-        self._parallel = None if tp_group is None else TensorParallel(tp_group, intermediate_size)
-        self._share = self._parallel.share if self._parallel else range(intermediate_size)
-        self.config = MoEConfig(
+        if isinstance(unquantized, str):
+            raise TypeError(f"unquantized must be a tuple of names, but is {unquantized!r}")
+        config = MoEConfig(
             hidden_size=hidden_size,
             intermediate_size=intermediate_size,
             num_experts=num_experts,
             top_k=top_k,
             num_shared_experts=num_shared_experts,
+            shared_gate=shared_gate,
             activation=activation,
+            limit=require_activation(activation, limit),
+            gated=gated,
+            expert_biases=expert_biases,
+            latent_size=latent_size,
             scoring=scoring,
+            router_bias=router_bias,
             correction_bias=correction_bias,
             n_group=n_group,
             topk_group=topk_group,
             renormalize=renormalize,
             routed_scaling_factor=routed_scaling_factor,
+            weigh_inputs=weigh_inputs,
+            unquantized=tuple(unquantized),
         )
+        _require_consistent(config)
+        parallel = None if tp_group is None else TensorParallel(tp_group, intermediate_size)
+        share = parallel.share if parallel else range(intermediate_size)
+        block = parts_of(config, share, is_w4a4(precision))
+        super().__init__(**block.named())
+        self.config, self.precision = config, precision
+        self._block, self._parallel = block, parallel
         # The operator knows which routing options go together: ask it now, with no tokens.
         self._choose(
             paddle.to_tensor(np.zeros((0, num_experts), np.float32), place=paddle.CPUPlace()), None
@@ -118,8 +130,8 @@ class NVFP4MoE(PackedLayer[_Weights]):
         """Load the block of layer number `layer` to the current device.
 
         The checkpoint may be ModelOpt's or compressed-tensors' NVFP4, or have no quantized weight
-        at all: then its experts are quantized here. To load many layers, pass one `Checkpoint`,
-        whose index is then read once.
+        at all: then its experts are quantized here. What an NVFP4 checkpoint left as floats runs
+        as it is stored. To load many layers, pass one `Checkpoint`, whose index is then read once.
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
@@ -127,9 +139,9 @@ class NVFP4MoE(PackedLayer[_Weights]):
             raise ValueError("ep_group must be None: there is no expert parallelism")
         source = folder_or_hub_id
         reader = MoEReader(source if isinstance(source, Checkpoint) else Checkpoint(source), layer)
-        require_runnable(reader)
-        block = cls(**asdict(reader.config), precision=precision, tp_group=tp_group)
-        block._load(reader.router(), reader.correction_bias(), reader)
+        config = asdict(replace(reader.config, unquantized=reader.unquantized()))
+        block = cls(**config, precision=precision, tp_group=tp_group)
+        block._load(reader)
         return block
 
     @classmethod
@@ -142,7 +154,9 @@ class NVFP4MoE(PackedLayer[_Weights]):
         top_k: int,
         *,
         shared_experts: Sequence[Weight] | None = None,
+        shared_gate: "Weight | None" = None,
         correction_bias: Tensor | None = None,
+        input_scales: Sequence[float] | None = None,
         **options: Any,
     ) -> "NVFP4MoE":
         """Quantize float weights, each matrix with its own global scale, to the current device.
@@ -156,23 +170,59 @@ class NVFP4MoE(PackedLayer[_Weights]):
             down_proj: a list of E matrices `[I, H]`, or one tensor `[E, I, H]`.
             top_k: how many routed experts a token visits.
             shared_experts: gate, up and down of an MLP whose width is a multiple of 16.
+            shared_gate: `[H, 1]`. It is not quantized.
             correction_bias: the router's, `[E]`.
+            input_scales: for "w4a4", that of gate and up, and that of down. Each is the largest
+                magnitude that the input reaches, over 2688.
             options: the constructor's other keywords.
         """
-        weights = FloatBlock(router, gate_proj, up_proj, down_proj, shared_experts, correction_bias)
+        if is_w4a4(options.get("precision", "w4a16")) != (input_scales is not None):
+            raise ValueError("input_scales must be given for precision 'w4a4', and for no other")
+        extras = shared_experts, correction_bias, shared_gate, input_scales
+        weights = FloatBlock(router, gate_proj, up_proj, down_proj, *extras)
         block = cls(**weights.sizes, top_k=top_k, **options)
-        block._load(weights.router, weights.bias, weights)
+        block._load(weights)
         return block
 
     @property
-    def experts(self) -> F.PackedExperts:
-        """For `fused_moe`, with routing of your own."""
-        return self._weights().experts
+    def experts(self) -> F.PackedExperts | FloatExperts:
+        """For `fused_moe`, with routing of your own, unless they are unquantized."""
+        experts: F.PackedExperts | FloatExperts = self._weights()["experts"]
+        return experts
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of each token's routed experts."""
-        router, bias, _ = self._weights()
-        return self._choose(F.router_logits(x, router), bias)
+        router = self._weights()["router"]
+        logits = self._block.router.run(router, x)
+        return self._choose(logits, router.get("e_score_correction_bias"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        block, weights = self._block, self._weights()
+        ids, scores = self.route(x)
+        if block.latent_in is None or block.latent_out is None:
+            out = self._run_experts(weights, x, ids, scores)
+            if block.shared_experts is not None:
+                out = add(out, self._run_shared(weights, x))
+            return self._reduce(out)
+        # The ranks' sum comes before the projection, as W4A4's rounding is not linear.
+        latent = block.latent_in.run(weights["latent_in"], x)
+        latent = self._reduce(self._run_experts(weights, latent, ids, scores))
+        out = block.latent_out.run(weights["latent_out"], latent)
+        if block.shared_experts is not None:
+            out = add(out, self._reduce(self._run_shared(weights, x)))
+        return out
+
+    def extra_repr(self) -> str:
+        c = self.config
+        unusual = {"latent_size": c.latent_size, "unquantized": c.unquantized}
+        return (
+            f"hidden_size={c.hidden_size}, intermediate_size={c.intermediate_size}, "
+            f"num_experts={c.num_experts}, top_k={c.top_k}, "
+            f"num_shared_experts={c.num_shared_experts}, precision={self.precision}"
+        ) + "".join(f", {name}={value}" for name, value in unusual.items() if value)
+
+    def _load(self, source: MoEReader | FloatBlock) -> None:
+        self._packed = self._assemble(BlockLoader(self._block, source))
 
     def _choose(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return F.moe_route(
@@ -186,71 +236,52 @@ class NVFP4MoE(PackedLayer[_Weights]):
             routed_scaling_factor=self.config.routed_scaling_factor,
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        router, bias, experts = self._weights()
-        out = F.fused_moe(x, experts, *self._choose(F.router_logits(x, router), bias))
-        return out if self._parallel is None else self._parallel.all_reduce(out)
+    def _run_experts(self, weights: Weights, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        """The routed experts, and the shared ones that are in their stack."""
+        experts = self._block.experts
+        options: dict[str, Any] = {"weigh_inputs": self.config.weigh_inputs}
+        if experts.num_shared and self.config.shared_gate:
+            options["shared_weights"] = self._route_shared(weights, x)[1]
+        return experts.run(weights["experts"], x, ids, scores, **options)
 
-    def extra_repr(self) -> str:
-        c = self.config
-        return (
-            f"hidden_size={c.hidden_size}, intermediate_size={c.intermediate_size}, "
-            f"num_experts={c.num_experts}, top_k={c.top_k}, "
-            f"num_shared_experts={c.num_shared_experts}, precision={self.precision}"
-        )
+    def _run_shared(self, weights: Weights, x: Tensor) -> Tensor:
+        """The shared experts that are a part of their own."""
+        shared = self._block.shared_experts
+        assert shared is not None
+        ids = scores = None
+        if self._block.shared_gate is not None:
+            ids, scores = self._route_shared(weights, x)
+        ids = ids if shared.quantized else None
+        return shared.run(weights["shared_experts"], x, ids, scores)
 
-    def _load(
-        self, router: NDArray[Any], bias: NDArray[Any] | None, source: MoEReader | FloatBlock
-    ) -> None:
-        self._packed = self._assemble(
-            router,
-            bias,
-            lambda role: stack_of(role, source.routed(role), source.shared(role), self._share),
-        )
+    def _route_shared(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Ids of 0 and weights `[..., 1]`: the shared MLP as the only expert that there is."""
+        gate = self._block.shared_gate
+        assert gate is not None
+        # Without a gate of the model's, the softmax of a single logit gives 1.
+        scoring = "sigmoid" if self.config.shared_gate else "softmax"
+        logits = gate.run(weights["shared_gate"], x)
+        return F.moe_route(logits, 1, scoring=scoring, renormalize=False)
 
-    def _assemble(
-        self,
-        router: NDArray[Any],
-        bias: NDArray[Any] | None,
-        projection: Callable[[Role], Iterable[NDArray[Any]]],
-    ) -> _Weights:
-        # One at a time, so that the host holds a single stack.
-        gate, up, down = (F.NVFP4Tensor(*map(self._upload, projection(p))) for p in PROJECTIONS)
-        c = self.config
-        experts = F.pack_experts(
-            gate, up, down, activation=c.activation, num_shared=c.num_shared_experts
-        )
-        return _Weights(self._upload(router), None if bias is None else self._upload(bias), experts)
+    def _reduce(self, part: Tensor) -> Tensor:
+        return part if self._parallel is None else self._parallel.all_reduce(part)
 
-    def _blank_state(self) -> State:
-        c = self.config
-        state: State = {_ROUTER: np.zeros((c.num_experts, c.hidden_size), BFLOAT16_BITS)}
-        if c.correction_bias:
-            state[_BIAS] = np.zeros(c.num_experts, np.float32)
-        count = c.num_experts + c.num_shared_experts
-        blank = stacks.blank(count, c.hidden_size, len(self._share))
-        return state | stacks.named(_EXPERTS, blank)
 
-    def _pack(self, state: State) -> _Weights:
-        if (dtype := state[_ROUTER].dtype) not in (BFLOAT16_BITS, np.float16, np.float32):
-            raise TypeError(f"{_ROUTER} must be bfloat16, float16 or float32, but is {dtype}")
-        for name, blank in self._blank_state().items():
-            if name != _ROUTER:
-                stacks.require_like(name, state[name], blank)
-        return self._assemble(
-            state[_ROUTER],
-            state.get(_BIAS),
-            lambda role: [state[key] for key in stacks.keys(_EXPERTS + PROJECTIONS[role])],
-        )
-
-    def _unpack(self, weights: _Weights) -> State:
-        state = {_ROUTER: weights.router.numpy()}
-        if weights.bias is not None:
-            state[_BIAS] = weights.bias.numpy()
-        return state | stacks.named(_EXPERTS, stacks.unpacked(weights.experts))
-
-    def _map(self, weights: _Weights, change: Callable[[Tensor], Tensor]) -> _Weights:
-        router, bias, experts = weights
-        return _Weights(
-            change(router), None if bias is None else change(bias), experts._map(change)
-        )
+def _require_consistent(c: MoEConfig) -> None:
+    require_widths(hidden_size=c.hidden_size, intermediate_size=c.intermediate_size)
+    if c.latent_size is not None:
+        require_widths(latent_size=c.latent_size)
+    if not 0 < as_int("top_k", c.top_k) <= as_int("num_experts", c.num_experts):
+        raise ValueError(f"top_k must be 1 to num_experts = {c.num_experts}, but is {c.top_k}")
+    if as_int("num_shared_experts", c.num_shared_experts) < 0:
+        raise ValueError(f"num_shared_experts must not be negative, but is {c.num_shared_experts}")
+    if c.shared_gate and not c.num_shared_experts:
+        raise ValueError("shared_gate needs shared experts, but num_shared_experts is 0")
+    if c.shared_gate and c.weigh_inputs:
+        raise ValueError("shared_gate multiplies an output, so weigh_inputs must be False")
+    if c.limit is not None and not c.gated:
+        raise ValueError(f"the activation {c.activation!r} needs a gate, but gated is False")
+    modules = ["experts"] + ["shared_experts"] * bool(c.num_shared_experts)
+    modules += LATENT_MODULES if c.latent_size else ()
+    if unknown := [name for name in c.unquantized if name not in modules]:
+        raise ValueError(f"unquantized may name {', '.join(modules)}, but names {unknown[0]!r}")

@@ -2,10 +2,9 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import paddle
@@ -13,8 +12,11 @@ from numpy.typing import NDArray
 from paddle import in_dynamic_mode
 from paddle.base.framework import EagerParamBase
 
-State = dict[str, NDArray[Any]]
-Weights = TypeVar("Weights")
+from paddle_moe_ops.checkpoint import BFLOAT16_BITS
+from paddle_moe_ops.checkpoint.shards import largest_magnitude
+from paddle_moe_ops.nn.parts import Change, Modules, Part, Read, State, for_any_state
+
+Weights = dict[str, Any]  # by the name of their part
 
 _serial_numbers = itertools.count()
 
@@ -24,7 +26,26 @@ def _eagerly() -> AbstractContextManager[None]:
     return nullcontext() if in_dynamic_mode() else paddle.base.dygraph.guard()
 
 
-class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
+def _flattened(*all_modules: Modules) -> State:
+    states = (item for modules in all_modules for item in modules.items())
+    return {prefix + key: array for prefix, state in states for key, array in state.items()}
+
+
+def _require_like(name: str, array: NDArray[Any], blank: NDArray[Any]) -> None:
+    """Check a loaded entry's dtype, and what packing does not: that its floats are finite."""
+    if blank.dtype == BFLOAT16_BITS:
+        if array.dtype not in (BFLOAT16_BITS, np.float16, np.float32):
+            raise TypeError(f"{name} must be bfloat16, float16 or float32, but is {array.dtype}")
+        largest_magnitude(name, array)
+    elif array.dtype != blank.dtype:
+        raise TypeError(f"{name} must be {blank.dtype}, but is {array.dtype}")
+    elif array.dtype == np.float32 and not (
+        name.endswith("input_scale") or np.isfinite(array).all()
+    ):
+        raise ValueError(f"{name} must be finite")
+
+
+class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
     """Keeps its weights out of Paddle's parameters and buffers, which a cast would corrupt.
 
     A parent layer calls neither `state_dict` nor `set_state_dict` on its children. For both it
@@ -35,8 +56,9 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
     first trace on they stay the same objects, and each change reaches them at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, **parts: Part) -> None:
         super().__init__()
+        self._parts = parts
         # Marks the device. A Place cannot be copied, and a bare tensor would become a buffer.
         self._anchor = [paddle.to_tensor([0])]
         self._packed: Weights | None = None
@@ -44,16 +66,27 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
         self._traced = False
 
     def _blank_state(self) -> State:
-        raise NotImplementedError
+        return _flattened(*(part.blank() for part in self._parts.values()))
+
+    def _assemble(self, read: Read) -> Weights:
+        # Packing holds a part twice, so the largest, which is the last, goes before the others.
+        return {name: part.pack(read, self._upload) for name, part in reversed(self._parts.items())}
 
     def _pack(self, state: State) -> Weights:
-        raise NotImplementedError
+        for name, blank in self._blank_state().items():
+            _require_like(name, state[name], blank)
+
+        def read(prefix: str) -> State:
+            names = (name for name in state if name.startswith(prefix))
+            return {name.removeprefix(prefix): state[name] for name in names}
+
+        return self._assemble(read)
 
     def _unpack(self, weights: Weights) -> State:
-        raise NotImplementedError
+        return _flattened(*(part.unpack(weights[name]) for name, part in self._parts.items()))
 
-    def _map(self, weights: Weights, change: Callable[[paddle.Tensor], paddle.Tensor]) -> Weights:
-        raise NotImplementedError
+    def _map(self, weights: Weights, change: Change) -> Weights:
+        return {name: part.map(weights[name], change) for name, part in self._parts.items()}
 
     def _upload(self, array: NDArray[Any]) -> paddle.Tensor:
         return paddle.to_tensor(array, place=self._anchor[0].place)
@@ -80,6 +113,7 @@ class PackedLayer(paddle.nn.Layer, Generic[Weights]):  # type: ignore[misc]
         assert self._packed is not None
         if not in_dynamic_mode() and not self._traced:
             self._traced = True
+            self._packed = {name: for_any_state(held) for name, held in self._packed.items()}
             for tensor in self._tensors(self._packed):
                 # A program tells its weights apart by name, and `_eagerly` restarts Paddle's count.
                 tensor.name = f"moe_ops_packed_{next(_serial_numbers):06}"

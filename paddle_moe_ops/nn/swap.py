@@ -12,9 +12,9 @@ from paddle_moe_ops.checkpoint.load import stack_of
 from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.functional._arguments import require_type
 from paddle_moe_ops.nn import float_weights as floats
-from paddle_moe_ops.nn import stacks
 from paddle_moe_ops.nn.experts import NVFP4Experts
-from paddle_moe_ops.nn.packed_layer import PackedLayer, State
+from paddle_moe_ops.nn.packed_layer import PackedLayer
+from paddle_moe_ops.nn.parts import PROJECTIONS, State, nvfp4_entries
 
 # With `fd_fallback` set, each of these routes and then calls `self.experts(x, ids, weights)`.
 # The value is the class that its experts then have; without the flag they are a list of `MLP`.
@@ -182,8 +182,11 @@ def _quantized(plan: _Plan) -> State:
         for name, weight, columns in sources:
             yield from floats.stored(prefix + name, weight.numpy()[..., columns])
 
-    projections = zip(stacks.PROJECTIONS, plan.sources, strict=True)
-    return stacks.named("", (stack_of(role, [*matrices(sources)]) for role, sources in projections))
+    return {
+        f"{projection}.{key}": array
+        for (role, projection), sources in zip(PROJECTIONS.items(), plan.sources, strict=True)
+        for key, array in nvfp4_entries(stack_of(role, [*matrices(sources)])).items()
+    }
 
 
 def _install(plan: _Plan, state: State) -> None:

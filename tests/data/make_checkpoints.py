@@ -176,10 +176,11 @@ class Case:
     rename: tuple[str, str] | None = None  # ModelOpt's prefix, and the published one
     x_std: float = 1.0
     bias_limit: float = 0.2  # of the router's biases; too large, and an expert is never chosen
+    variant: str = ""  # ends the name, where a family has several cases of one producer
 
     @property
     def name(self):
-        return f"{self.model_type}_{self.producer}"
+        return "_".join(filter(None, (self.model_type, self.producer, self.variant)))
 
 
 CASES = [
@@ -193,6 +194,15 @@ CASES = [
     Case("mixtral", "modelopt"),
     Case("minimax_m2", "modelopt"),
     Case("nemotron_h", "modelopt"),
+    Case("nemotron_h", "modelopt", {"moe_latent_size": 48}, variant="latent"),
+    Case(
+        "nemotron_h",
+        "modelopt",
+        {"moe_latent_size": 48},
+        exclude=("*latent_proj*",),
+        variant="float_latent",
+    ),
+    Case("glm4_moe", "modelopt", exclude=("*mlp.experts*",), variant="float_experts"),
     Case("gpt_oss", "modelopt", x_std=4.0, bias_limit=0.7),
     Case("llama4", "modelopt"),
     Case("granitemoe", "modelopt"),

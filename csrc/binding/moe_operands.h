@@ -1,0 +1,46 @@
+// What the MoEs of packed and of float weights have in common.
+#pragma once
+
+#include "binding/operands.h"
+
+namespace moe::binding {
+
+inline std::vector<Shape> shape_of_x(const std::vector<Shape>& inputs,
+                                     const std::vector<std::vector<Shape>>&, const Attributes&) {
+  return {inputs[0]};
+}
+
+inline std::vector<DataType> dtype_of_x(const std::vector<DataType>& inputs,
+                                        const std::vector<std::vector<DataType>>&,
+                                        const Attributes&) {
+  return {inputs[0]};
+}
+
+inline Activation::Kind activation_named(const std::string& name) {
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "clamped_swiglu") return Activation::kClampedSwiglu;
+  if (name == "swigluoai") return Activation::kSwigluOai;
+  if (name == "relu2") return Activation::kSquaredRelu;
+  fail("ValueError", "there is no activation '", name, "'");
+}
+
+inline Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Tensor& weights) {
+  require_dtype(ids, "topk_ids", {DataType::INT32, DataType::INT64});
+  require_dtype(weights, "topk_weights", {DataType::FLOAT32});
+  const int64_t top_k = shape_of(ids, "topk_ids", 1, "[T, k]").back();
+  require(top_k > 0 && top_k <= kMaxTopK, "topk_ids must have 1 to ", kMaxTopK,
+          " columns (the limit), but has ", top_k);
+  const Shape shape = ending_in(x, 1, {top_k});
+  require_shape(ids, "topk_ids", shape);
+  require_shape(weights, "topk_weights", shape);
+  Routes routes{};
+  routes.ids = call.input(ids, "topk_ids");
+  routes.weights = call.input<float>(weights, "topk_weights");
+  routes.wide_ids = ids.dtype() == DataType::INT64;
+  routes.top_k = top_k;
+  return routes;
+}
+
+}  // namespace moe::binding

@@ -1,0 +1,63 @@
+"""Products with weights that a checkpoint left as floats, summed in float32, for the layers.
+
+A weight is bfloat16, float16 or float32, whatever the dtype of `x`, and is not rounded to that.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from paddle import Tensor
+
+from paddle_moe_ops import _native
+from paddle_moe_ops.functional._arguments import as_int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FloatExperts:
+    """As the arguments of `pack_experts`, with tensors of one dtype for the weights."""
+
+    weights: tuple[Tensor | None, ...]  # gate, up, down
+    biases: tuple[Tensor | None, ...] = (None, None, None)
+    activation: str = "silu"
+    limit: float | None = None
+
+    @property
+    def nbytes(self) -> int:
+        tensors = (t for t in (*self.weights, *self.biases) if t is not None)
+        return sum(math.prod(t.shape) * t.element_size() for t in tensors)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "FloatExperts":
+        return replace(
+            self,
+            weights=tuple(t if t is None else change(t) for t in self.weights),
+            biases=tuple(t if t is None else change(t) for t in self.biases),
+        )
+
+
+def float_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, from `[..., K]` and `[N, K]`. N and K are multiples of 16."""
+    return _native.call("float_linear", {"x": x, "weight": weight})[0]
+
+
+def float_moe(
+    x: Tensor,
+    experts: FloatExperts,
+    topk_ids: Tensor | None,
+    topk_weights: Tensor | None,
+    *,
+    expert_offset: int = 0,
+    weigh_inputs: bool = False,
+) -> Tensor:
+    """As `fused_moe`. With a single expert, the ids may be None, and then the weights too."""
+    return _native.call(
+        "float_moe",
+        {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights},
+        *experts.weights,
+        *experts.biases,
+        experts.activation,
+        experts.limit or 0.0,
+        as_int("expert_offset", expert_offset),
+        bool(weigh_inputs),
+        optional=("topk_ids", "topk_weights"),
+    )[0]

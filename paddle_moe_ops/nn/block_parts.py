@@ -1,0 +1,60 @@
+"""Which parts an MoE block has."""
+
+from typing import NamedTuple
+
+from paddle_moe_ops.checkpoint import MoEConfig
+from paddle_moe_ops.checkpoint.config import LATENT_MODULES
+from paddle_moe_ops.nn.parts import Experts, Linear, Part, Router, ZeroRouter
+
+
+class BlockParts(NamedTuple):
+    """None stands for a part that the block lacks.
+
+    Shared experts join the stack of the routed ones where they can, and then cost no launch.
+    Otherwise `shared_experts` is one MLP as wide as all of them.
+    """
+
+    router: Router
+    shared_gate: Router | None
+    latent_in: Linear | None
+    latent_out: Linear | None
+    shared_experts: Experts | None
+    experts: Experts
+    share: range  # this rank's intermediate channels of an expert
+    shared_share: range  # and those of `shared_experts`
+
+    def named(self) -> dict[str, Part]:
+        """In the order of the state dict."""
+        fields = self._asdict().items()
+        return {name: part for name, part in fields if isinstance(part, Router | Linear | Experts)}
+
+
+def parts_of(c: MoEConfig, share: range, w4a4: bool) -> BlockParts:
+    def storage(module: str) -> tuple[bool, bool]:
+        quantized = module not in c.unquantized
+        return quantized, w4a4 and quantized
+
+    def mlps(module: str, count: int, hidden: int, width: int) -> Experts:
+        sizes = count, hidden, width
+        return Experts(f"{module}.", *sizes, *storage(module), c.activation, c.limit, c.gated)
+
+    hidden, count = c.hidden_size, c.num_shared_experts
+    shared_share = range(count * share.start, count * share.stop)
+    shared = mlps("shared_experts", 1, hidden, len(shared_share)) if count else None
+    experts = mlps("experts", c.num_experts, c.latent_size or hidden, len(share))
+    experts = experts._replace(biases=c.expert_biases)
+    if shared and shared.quantized and experts.quantized and not c.latent_size:
+        shared, experts = None, experts._replace(size=c.num_experts + count, num_shared=count)
+
+    latent_in = latent_out = None
+    if c.latent_size:
+        first, second = LATENT_MODULES
+        latent_in = Linear(f"{first}.", hidden, c.latent_size, *storage(first))
+        latent_out = Linear(f"{second}.", c.latent_size, hidden, *storage(second))
+
+    vectors = {"bias": c.router_bias, "e_score_correction_bias": c.correction_bias}
+    router = Router("gate.", c.num_experts, hidden, tuple(filter(vectors.get, vectors)))
+    gate = Router("shared_expert_gate.", 1, hidden) if c.shared_gate else None
+    if shared and shared.quantized and not gate:
+        gate = ZeroRouter("shared_expert_gate.", 1, hidden)
+    return BlockParts(router, gate, latent_in, latent_out, shared, experts, share, shared_share)

@@ -1,0 +1,72 @@
+"""A dense layer with NVFP4 weights."""
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_moe_ops.checkpoint.load import quantized
+from paddle_moe_ops.checkpoint.matrices import Stored
+from paddle_moe_ops.functional._arguments import as_float
+from paddle_moe_ops.nn import float_weights as floats
+from paddle_moe_ops.nn.float_weights import Weight
+from paddle_moe_ops.nn.packed_layer import PackedLayer
+from paddle_moe_ops.nn.parts import Linear, is_w4a4, nvfp4_entries, require_widths
+
+
+class NVFP4Linear(PackedLayer):
+    """`[..., in_features]` to `[..., out_features]`, for inference.
+
+    A new layer's weights are zero: use `from_float` or `set_state_dict`. Its state is that of a
+    ModelOpt checkpoint's module, so the weight is `[out, in]`, unlike `paddle.nn.Linear`'s.
+
+    Args:
+        in_features: a multiple of 16.
+        out_features: the same.
+        bias: whether it has one.
+        precision: "w4a16", or "w4a4", which rounds the input to NVFP4 with the state's
+            `input_scale`.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, *, bias: bool = True, precision: str = "w4a16"
+    ) -> None:
+        require_widths(in_features=in_features, out_features=out_features)
+        linear = Linear("", in_features, out_features, bias=bool(bias), w4a4=is_w4a4(precision))
+        super().__init__(linear=linear)
+        self._linear = linear
+        self.in_features, self.out_features, self.precision = in_features, out_features, precision
+
+    @classmethod
+    def from_float(
+        cls, linear: Weight, *, precision: str = "w4a16", input_scale: float | None = None
+    ) -> "NVFP4Linear":
+        """Quantize a `paddle.nn.Linear`, or a weight `[in, out]`, to the current device.
+
+        The bias keeps its dtype. "w4a4" needs `input_scale`: the largest magnitude that the input
+        reaches, over 2688.
+        """
+        if is_w4a4(precision) != (input_scale is not None):
+            raise ValueError("input_scale must be given for precision 'w4a4', and for no other")
+        bias = None
+        # `read` refuses a subclass, whose weight and bias may not be all that it computes.
+        if isinstance(linear, paddle.nn.Linear) and type(linear) is paddle.nn.Linear:
+            linear, bias = linear.weight, linear.bias
+        weight = floats.read("linear", linear, ("in", "out"))
+        inputs, outputs = weight.shape
+        layer = cls(inputs, outputs, bias=bias is not None, precision=precision)
+        state = nvfp4_entries(quantized(Stored("linear", weight.T)))
+        if bias is not None:
+            state["bias"] = floats.read("bias", bias, (outputs,))
+        if input_scale is not None:
+            state["input_scale"] = np.asarray(as_float("input_scale", input_scale), np.float32)
+        layer._packed = layer._pack(state)
+        return layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._linear.run(self._weights()["linear"], x)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self._linear.bias}, precision={self.precision}"
+        )
