@@ -6,21 +6,34 @@ NVFP4_TEST_MODE is prefill or decode; without it both run. NVFP4_TEST_ITERS is h
 is made, to the same bits: 2 by default, and at least.
 """
 
+import copy
 import os
+from dataclasses import asdict
 from functools import partial
 
+import numpy as np
 import paddle
 import pytest
 from expert_shares import PATTERNS, Layer, assert_same_bits
-from tensors import HALF_TYPES, assert_close, dirty_memory, floats
+from files import CHECKPOINTS, expected_of
+from tensors import HALF_TYPES, W4A4_TOLERANCE, assert_close, dirty_memory, floats, tensor
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.distributed import ExpertParallel
+from paddle_moe_ops.nn import NVFP4MoE
 
 MODE = os.environ.get("NVFP4_TEST_MODE")
 PHASES = [MODE] if MODE else ["prefill", "decode"]
 ITERS = max(2, int(os.environ.get("NVFP4_TEST_ITERS", "2")))
 CAPACITY = 24
+BLOCKS = [
+    "deepseek_v3_modelopt",  # a shared expert
+    "qwen2_moe_modelopt",  # and a gate on it
+    "gpt_oss_modelopt",  # biases, in stacks
+    "llama4_modelopt",  # routing weights on the input
+    "nemotron_h_modelopt_latent",  # experts narrower than the block, and a shared MLP apart
+    "glm4_moe_modelopt_float_experts",
+]
 
 
 def check_patterns(group, phase):
@@ -50,9 +63,47 @@ def check_patterns(group, phase):
             call(x, own, *routing)
 
 
+def rows_of(group):
+    """Each rank's own of a checkpoint's tokens. The first rank is idle."""
+    return np.arange(group.rank - 1, 16, group.nranks - 1) if group.rank else np.arange(0)
+
+
+def check_against_transformers(group, phase):
+    capacity, rows = CAPACITY if phase == "decode" else None, rows_of(group)
+    for name in BLOCKS:
+        layer, expected = expected_of(name)
+        block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, ep_group=group)
+        fresh = NVFP4MoE(**asdict(block.config), ep_group=group)
+        fresh.set_state_dict(copy.deepcopy(block).state_dict())
+        for dtype in HALF_TYPES:
+            x = tensor(expected["x"][rows], dtype)
+            out = block(x, decode_capacity=capacity)
+            assert_same_bits(out, fresh(x, decode_capacity=capacity))
+            assert out.shape == x.shape
+            if len(rows):
+                assert_close(out, expected["out"][rows], dtype)
+
+
+def check_w4a4_from_floats(group, phase):
+    """11 experts and a shared MLP one and a half wide, against a single rank."""
+    rng = np.random.default_rng(0)
+    router, x = rng.normal(size=(64, 11)).astype("f"), rng.normal(size=(group.nranks, 2, 3, 64))
+    gate, up, down = rng.normal(scale=0.1, size=(3, 11, 64, 32)).astype("f")
+    shared = rng.normal(scale=0.1, size=(3, 64, 48)).astype("f")
+    build = partial(NVFP4MoE.from_float, router, gate, up, down.swapaxes(1, 2), 3)
+    options = {"precision": "w4a4", "input_scales": (0.002, 0.002)}
+    options["shared_experts"] = shared[0], shared[1], shared[2].T
+    whole, part = build(**options), build(**options, ep_group=group)
+    assert part.experts.num_experts == len(np.array_split(range(11), group.nranks)[group.rank])
+    x = tensor(x[group.rank], "bfloat16")
+    out = part(x, decode_capacity=6 if phase == "decode" else None)
+    assert_close(out, floats(whole(x)), "bfloat16", tolerance=W4A4_TOLERANCE)
+
+
 if __name__ == "__main__":
     assert MODE in (None, "", "prefill", "decode"), f"NVFP4_TEST_MODE is {MODE!r}"
     world = paddle.distributed.init_parallel_env()
     for phase in PHASES:
-        check_patterns(world, phase)
+        for check in (check_patterns, check_against_transformers, check_w4a4_from_floats):
+            check(world, phase)
     print(f"rank {world.rank} of {world.nranks} passed")

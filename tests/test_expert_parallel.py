@@ -6,12 +6,14 @@ import numpy as np
 import paddle
 import pytest
 from expert_shares import PATTERNS, Layer, assert_same_bits
+from files import altered, copy_of
 from paddle.distributed.communication.group import Group
 from tensors import HALF_TYPES, captured, dirty_memory, floats, overwrite, rounded, tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.distributed.stages import Stages
+from paddle_moe_ops.nn import NVFP4MoE
 
 PHASES = ["prefill", "decode"]
 
@@ -207,7 +209,34 @@ def test_wrong_arguments_are_refused_before_any_exchange(device, change, error, 
         ExpertParallel(Group(0, 0, [0, 1]), 5).decode(**(given | {"capacity": 4} | change))
 
 
+def test_a_rank_reads_no_other_rank_s_experts(cpu, tmp_path):
+    folder, layer = copy_of("deepseek_v3_modelopt", tmp_path), 1
+    with altered(folder) as tensors:
+        codes = tensors["model.layers.1.mlp.experts.6.up_proj.weight"].copy()
+        name = "model.layers.1.mlp.experts.0.up_proj.weight_scale"
+        tensors[name] = np.full_like(tensors[name], np.nan)
+    with pytest.raises(ValueError, match=f"{name} is NaN"):
+        NVFP4MoE.from_pretrained(folder, layer, ep_group=Group(0, 0, [0, 1, 2]))
+    block = NVFP4MoE.from_pretrained(folder, layer, ep_group=Group(1, 0, [0, 1, 2]))
+    assert (block.config.num_experts, block.experts.num_experts) == (16, 5)
+    np.testing.assert_array_equal(block.state_dict()["experts.up_proj.weight"].numpy()[0], codes)
+
+
+def test_an_uncalibrated_expert_gets_the_whole_layer_s_largest_scale(cpu, tmp_path):
+    """Even on a rank that has no calibrated one."""
+    folder = copy_of("deepseek_v3_modelopt", tmp_path)
+    with altered(folder) as tensors:
+        for expert, scale in enumerate([0, np.nan, 7]):
+            name = f"model.layers.1.mlp.experts.{expert}.down_proj.input_scale"
+            tensors[name] = np.full_like(tensors[name], scale)
+    group = Group(0, 0, list(range(8)))
+    state = NVFP4MoE.from_pretrained(folder, 1, precision="w4a4", ep_group=group).state_dict()
+    np.testing.assert_array_equal(state["experts.down_proj.input_scale"].numpy()[:2], 7)
+
+
 def test_wrong_groups_and_shares(cpu):
+    with pytest.raises(ValueError, match="tp_group or ep_group, but both were given"):
+        NVFP4MoE(32, 32, 4, 2, tp_group=Group(0, 0, [0, 1]), ep_group=Group(0, 0, [0, 1]))
     with pytest.raises(TypeError, match="ep_group must be of type Group, but is int"):
         ExpertParallel(2, 8)
     with pytest.raises(ValueError, match=r"not among the ranks of ep_group, \[1, 2\]"):

@@ -19,6 +19,7 @@ from paddle_moe_ops.checkpoint.matrices import (
     read_weight,
 )
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
+from paddle_moe_ops.functional.experts import is_usable_scale
 
 _OTHER_SCHEMES = {"pre_quant_scale": "AWQ", "_blocks": "MXFP4", "weight_scale_inv": "FP8"}
 
@@ -31,6 +32,9 @@ class MoEReader:
     """Reads the MoE block of layer number `layer`, touching only the files that hold it.
 
     What the family does not have comes as None.
+
+    Attributes:
+        kept: the routed experts that `routed` and `biases` read: all, unless it is set.
     """
 
     def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
@@ -38,6 +42,7 @@ class MoEReader:
             raise TypeError(f"layer must be a layer's number, but is {layer!r}")
         self.checkpoint, self._shards = checkpoint, checkpoint.shards
         _, self.family, self.config, self._shared_width = checkpoint.architecture
+        self.kept = range(self.config.num_experts)
         self.block, tensors = checkpoint.moe_block(layer)
         checkpoint.format.require_nvfp4(self.block)
         self.is_stacked = any(
@@ -72,13 +77,11 @@ class MoEReader:
 
     def routed(self, role: Role) -> list[Stored]:
         """One projection of each routed expert."""
-        experts, shape = self.config.num_experts, self._shape(role)
+        experts, shape = self.kept, self._shape(role)
         if not self.is_stacked:
-            return [
-                read_weight(self._shards, self.expert_name(e, role), shape) for e in range(experts)
-            ]
+            return [read_weight(self._shards, self.expert_name(e, role), shape) for e in experts]
         stack = self.stack(role).rows(np.s_[:, self._rows_in_stack(role)])
-        return [stack.rows(expert) for expert in range(experts)]
+        return [stack.rows(expert) for expert in experts]
 
     def stack(self, role: Role) -> Stored:
         """The tensor `[E, N, K]` that holds this projection, if `is_stacked`."""
@@ -93,7 +96,7 @@ class MoEReader:
             return None
         n = self._shape(role)[0] * self._parts_in_stack(role)
         name, shape = f"{self.stack_name(role)}_bias", (self.config.num_experts, n)
-        return self._shards.read_float32(name, shape)[:, self._rows_in_stack(role)]
+        return self._shards.read_float32(name, shape)[self.kept, self._rows_in_stack(role)]
 
     def shared(self, role: Role) -> Stored | None:
         """One projection of the shared MLP, whole."""
@@ -119,7 +122,16 @@ class MoEReader:
 
     def input_scale(self, role: Role, weight: Stored) -> float:
         """For W4A4, unchecked."""
-        return read_input_scale(self._shards, weight.name)
+        scale = read_input_scale(self._shards, weight.name)
+        if len(self.kept) == self.config.num_experts or is_usable_scale(np.array(scale, "f")):
+            return scale
+        # `pack_experts` would replace it with the largest in its stack, but sees only those kept.
+        names = [self.expert_name(expert, role) for expert in range(self.config.num_experts)]
+        names = [self.stack_name(role)] if self.is_stacked else names
+        if self._shared_width and not self.config.latent_size:
+            names.append(self._shared_name(role))
+        scales = np.array([read_input_scale(self._shards, name) for name in names], np.float32)
+        return float(scales[is_usable_scale(scales)].max(initial=0)) if weight.name in names else 0
 
     def unquantized(self) -> tuple[str, ...]:
         """The modules that are to run as floats, as `NVFP4MoE` names them. Reads only headers.

@@ -19,9 +19,10 @@ from paddle.distributed.communication.group import Group
 from paddle_moe_ops._native import require_tensor
 from paddle_moe_ops.distributed.collectives import all_gather, all_to_all
 from paddle_moe_ops.distributed.member import Member
-from paddle_moe_ops.distributed.stages import Stages
+from paddle_moe_ops.distributed.stages import Experts, Stages, sizes_of
 from paddle_moe_ops.functional._arguments import as_int, require_type
 from paddle_moe_ops.functional.experts import PackedExperts
+from paddle_moe_ops.functional.unquantized import FloatExperts
 
 
 class ExpertParallel(Member):
@@ -43,7 +44,7 @@ class ExpertParallel(Member):
     def prefill(
         self,
         x: Tensor,
-        experts: PackedExperts,
+        experts: Experts,
         topk_ids: Tensor,
         topk_weights: Tensor,
         **options: Any,
@@ -68,7 +69,7 @@ class ExpertParallel(Member):
     def decode(
         self,
         x: Tensor,
-        experts: PackedExperts,
+        experts: Experts,
         topk_ids: Tensor,
         topk_weights: Tensor,
         *,
@@ -96,22 +97,22 @@ class ExpertParallel(Member):
     def _begin(
         self,
         x: Tensor,
-        experts: PackedExperts,
+        experts: Experts,
         topk_ids: Tensor,
         topk_weights: Tensor,
         options: dict[str, Any],
     ) -> Stages:
         self._require_eager("an expert-parallel")
-        require_type("experts", experts, PackedExperts)
-        if experts.num_experts != len(self.share):
+        if not isinstance(experts, FloatExperts):
+            require_type("experts", experts, PackedExperts)
+        routed, hidden = sizes_of(experts)
+        if routed != len(self.share):
             raise ValueError(
                 f"experts must hold the {len(self.share)} routed experts of rank "
-                f"{self.group.rank}, but holds {experts.num_experts}"
+                f"{self.group.rank}, but holds {routed}"
             )
         require_tensor("x", x)
-        if x.shape[-1:] != [experts.hidden_size]:
-            raise ValueError(
-                f"x must have shape [..., {experts.hidden_size}], but has {list(x.shape)}"
-            )
+        if x.shape[-1:] != [hidden]:
+            raise ValueError(f"x must have shape [..., {hidden}], but has {list(x.shape)}")
         layout = {"num_experts": self.num_experts, "ranks": self.group.nranks}
         return Stages(x, experts, topk_ids, topk_weights, **layout, **options)

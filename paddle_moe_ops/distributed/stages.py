@@ -9,8 +9,23 @@ from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops import functional as F
+from paddle_moe_ops.functional.unquantized import FloatExperts, float_moe
+
+Experts = F.PackedExperts | FloatExperts
 
 _PAST_INT32 = 2**31
+
+
+def sizes_of(experts: Experts) -> tuple[int, int]:
+    """How many are routed, and their hidden size."""
+    if isinstance(experts, F.PackedExperts):
+        return experts.num_experts, experts.hidden_size
+    count, hidden, _ = _down_of(experts).shape
+    return count, hidden
+
+
+def _down_of(experts: Experts) -> Tensor:
+    return experts._down._units if isinstance(experts, F.PackedExperts) else experts.weights[-1]
 
 
 class Stages:
@@ -23,7 +38,7 @@ class Stages:
     def __init__(
         self,
         x: Tensor,
-        experts: F.PackedExperts,
+        experts: Experts,
         topk_ids: Tensor,
         topk_weights: Tensor,
         *,
@@ -37,7 +52,7 @@ class Stages:
         self._experts, self._num_experts = experts, num_experts
         self._precision, self._weigh_inputs = precision, weigh_inputs
         self._shared_weights = shared_weights
-        tensors = {"topk_ids": topk_ids, "experts": experts._down._units}
+        tensors = {"topk_ids": topk_ids, "experts": _down_of(experts)}
         self._positions, self.counts = _native.call("sort_tokens", tensors, num_experts, ranks)
 
     def pack(self, sizes: list[int]) -> Tensor:
@@ -50,6 +65,8 @@ class Stages:
     def run(self, messages: Tensor) -> Tensor:
         """For each message, the weighted sum over this rank's routed experts."""
         x, ids, weights = self._open("unpack_tokens", messages)
+        if isinstance(self._experts, FloatExperts):
+            return float_moe(x, self._experts, ids, weights, weigh_inputs=self._weigh_inputs)
         # The shared experts become routed ones that no id names: they are for our own tokens.
         routed = replace(self._experts, num_shared=0)
         return F.fused_moe(
@@ -58,7 +75,8 @@ class Stages:
 
     def run_sparse(self, messages: Tensor) -> Tensor:
         """The same, at a cost that follows the routes and not the padding, whose rows it skips."""
-        if self._weigh_inputs:  # the masked MoE takes no weights
+        # The masked MoE takes neither routing weights nor float experts.
+        if self._weigh_inputs or isinstance(self._experts, FloatExperts):
             return self.run(messages)
         x, slots, weights, counts = self._open("spread_tokens", messages)
         products = F.fused_moe_masked(x, self._experts, counts, precision=self._precision)
@@ -66,7 +84,9 @@ class Stages:
 
     def combine(self, answers: Tensor) -> Tensor:
         """The result, from a row for each message that `pack` made, and the shared experts."""
-        if self._experts.num_shared == 0 and self._shared_weights is None:
+        if isinstance(self._experts, FloatExperts) or (
+            self._experts.num_shared == 0 and self._shared_weights is None
+        ):
             return _sum(answers, self._slots)
         # Whatever int32 stands in for the ids, at this offset it names no routed expert.
         shared = F.fused_moe(
@@ -82,8 +102,8 @@ class Stages:
         return _sum(answers, self._slots, addend=shared)
 
     def _open(self, op: str, messages: Tensor) -> list[Tensor]:
-        top_k = self._ids.shape[-1]
-        return _native.call(op, {"messages": messages}, self._experts.num_experts, top_k)
+        (routed, _), top_k = sizes_of(self._experts), self._ids.shape[-1]
+        return _native.call(op, {"messages": messages}, routed, top_k)
 
 
 def _sum(

@@ -29,7 +29,9 @@ class BlockParts(NamedTuple):
         return {name: part for name, part in fields if isinstance(part, Router | Linear | Experts)}
 
 
-def parts_of(c: MoEConfig, share: range, w4a4: bool) -> BlockParts:
+def parts_of(c: MoEConfig, share: range, routed: int, w4a4: bool) -> BlockParts:
+    """For a rank that holds `share` of the channels of `routed` experts."""
+
     def storage(module: str) -> tuple[bool, bool]:
         quantized = module not in c.unquantized
         return quantized, w4a4 and quantized
@@ -41,10 +43,10 @@ def parts_of(c: MoEConfig, share: range, w4a4: bool) -> BlockParts:
     hidden, count = c.hidden_size, c.num_shared_experts
     shared_share = range(count * share.start, count * share.stop)
     shared = mlps("shared_experts", 1, hidden, len(shared_share)) if count else None
-    experts = mlps("experts", c.num_experts, c.latent_size or hidden, len(share))
+    experts = mlps("experts", routed, c.latent_size or hidden, len(share))
     experts = experts._replace(biases=c.expert_biases)
     if shared and shared.quantized and experts.quantized and not c.latent_size:
-        shared, experts = None, experts._replace(size=c.num_experts + count, num_shared=count)
+        shared, experts = None, experts._replace(size=routed + count, num_shared=count)
 
     latent_in = latent_out = None
     if c.latent_size:

@@ -37,6 +37,7 @@ class FloatBlock:
     ) -> None:
         self._router = _small_matrix("router", router, ("H", "E"))
         self._count, self._hidden = self._router.shape
+        self.kept = range(self._count)
         self._shared_gate = None
         if shared_gate is not None:
             self._shared_gate = _small_matrix("shared_gate", shared_gate, (self._hidden, 1))
@@ -99,7 +100,8 @@ class FloatBlock:
 
     def routed(self, role: Role) -> list[Stored]:
         shape = self._shape(role, self._width)
-        return floats.matrices_of(PROJECTIONS[role], self._routed[role], self._count, *shape)
+        matrices = floats.matrices_of(PROJECTIONS[role], self._routed[role], self._count, *shape)
+        return [matrices[expert] for expert in self.kept]
 
     def shared(self, role: Role) -> Stored | None:
         if not self._shared:

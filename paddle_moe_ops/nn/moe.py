@@ -13,7 +13,7 @@ from paddle_moe_ops import functional as F
 from paddle_moe_ops.checkpoint import Checkpoint, MoEConfig
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
-from paddle_moe_ops.distributed import TensorParallel
+from paddle_moe_ops.distributed import ExpertParallel, TensorParallel
 from paddle_moe_ops.functional._arguments import as_int
 from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
@@ -51,6 +51,8 @@ class NVFP4MoE(PackedLayer):
         tp_group: a `paddle.distributed` group that splits each expert's intermediate channels.
             Its ranks must call the block together, on the same tokens, and all get the result.
             The sizes above are the whole block's; the state dict is this rank's share.
+        ep_group: or one that splits the routed experts. Its ranks must call the block together,
+            each on its own tokens, if any. Each holds the shared experts.
 
     The other arguments are those of `pack_experts`, `moe_route` and `fused_moe`.
     """
@@ -80,7 +82,10 @@ class NVFP4MoE(PackedLayer):
         unquantized: Collection[str] = (),
         precision: str = "w4a16",
         tp_group: Any = None,
+        ep_group: Any = None,
     ) -> None:
+        if tp_group is not None and ep_group is not None:
+            raise ValueError("a block takes tp_group or ep_group, but both were given")
         if isinstance(unquantized, str):
             raise TypeError(f"unquantized must be a tuple of names, but is {unquantized!r}")
         config = MoEConfig(
@@ -108,10 +113,12 @@ class NVFP4MoE(PackedLayer):
         _require_consistent(config)
         parallel = None if tp_group is None else TensorParallel(tp_group, intermediate_size)
         share = parallel.share if parallel else range(intermediate_size)
-        block = parts_of(config, share, is_w4a4(precision))
+        exchange = None if ep_group is None else ExpertParallel(ep_group, num_experts)
+        routed = len(exchange.share) if exchange else num_experts
+        block = parts_of(config, share, routed, is_w4a4(precision))
         super().__init__(**block.named())
         self.config, self.precision = config, precision
-        self._block, self._parallel = block, parallel
+        self._block, self._parallel, self._exchange = block, parallel, exchange
         # The operator knows which routing options go together: ask it now, with no tokens.
         self._choose(
             paddle.to_tensor(np.zeros((0, num_experts), np.float32), place=paddle.CPUPlace()), None
@@ -135,12 +142,10 @@ class NVFP4MoE(PackedLayer):
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
-        if ep_group is not None:
-            raise ValueError("ep_group must be None: there is no expert parallelism")
         source = folder_or_hub_id
         reader = MoEReader(source if isinstance(source, Checkpoint) else Checkpoint(source), layer)
         config = asdict(replace(reader.config, unquantized=reader.unquantized()))
-        block = cls(**config, precision=precision, tp_group=tp_group)
+        block = cls(**config, precision=precision, tp_group=tp_group, ep_group=ep_group)
         block._load(reader)
         return block
 
@@ -196,17 +201,18 @@ class NVFP4MoE(PackedLayer):
         logits = self._block.router.run(router, x)
         return self._choose(logits, router.get("e_score_correction_bias"))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, decode_capacity: int | None = None) -> Tensor:
+        """With `ep_group`, a capacity chooses `ExpertParallel.decode` over `prefill`."""
         block, weights = self._block, self._weights()
         ids, scores = self.route(x)
         if block.latent_in is None or block.latent_out is None:
-            out = self._run_experts(weights, x, ids, scores)
+            out = self._run_experts(weights, x, ids, scores, decode_capacity)
             if block.shared_experts is not None:
                 out = add(out, self._run_shared(weights, x))
             return self._reduce(out)
         # The ranks' sum comes before the projection, as W4A4's rounding is not linear.
         latent = block.latent_in.run(weights["latent_in"], x)
-        latent = self._reduce(self._run_experts(weights, latent, ids, scores))
+        latent = self._reduce(self._run_experts(weights, latent, ids, scores, decode_capacity))
         out = block.latent_out.run(weights["latent_out"], latent)
         if block.shared_experts is not None:
             out = add(out, self._reduce(self._run_shared(weights, x)))
@@ -222,6 +228,8 @@ class NVFP4MoE(PackedLayer):
         ) + "".join(f", {name}={value}" for name, value in unusual.items() if value)
 
     def _load(self, source: MoEReader | FloatBlock) -> None:
+        if self._exchange:
+            source.kept = self._exchange.share
         self._packed = self._assemble(BlockLoader(self._block, source))
 
     def _choose(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -236,13 +244,21 @@ class NVFP4MoE(PackedLayer):
             routed_scaling_factor=self.config.routed_scaling_factor,
         )
 
-    def _run_experts(self, weights: Weights, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+    def _run_experts(
+        self, weights: Weights, x: Tensor, ids: Tensor, scores: Tensor, capacity: int | None
+    ) -> Tensor:
         """The routed experts, and the shared ones that are in their stack."""
         experts = self._block.experts
         options: dict[str, Any] = {"weigh_inputs": self.config.weigh_inputs}
         if experts.num_shared and self.config.shared_gate:
             options["shared_weights"] = self._route_shared(weights, x)[1]
-        return experts.run(weights["experts"], x, ids, scores, **options)
+        if self._exchange is None:
+            return experts.run(weights["experts"], x, ids, scores, **options)
+        options["precision"] = "w4a4" if experts.w4a4 else "w4a16"
+        arguments = x, weights["experts"], ids, scores
+        if capacity is None:
+            return self._exchange.prefill(*arguments, **options)
+        return self._exchange.decode(*arguments, capacity=capacity, **options)
 
     def _run_shared(self, weights: Weights, x: Tensor) -> Tensor:
         """The shared experts that are a part of their own."""
