@@ -19,7 +19,6 @@ from paddle_moe_ops.checkpoint.matrices import (
     read_weight,
 )
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
-from paddle_moe_ops.functional.experts import is_usable_scale
 
 _OTHER_SCHEMES = {"pre_quant_scale": "AWQ", "_blocks": "MXFP4", "weight_scale_inv": "FP8"}
 
@@ -122,6 +121,8 @@ class MoEReader:
 
     def input_scale(self, role: Role, weight: Stored) -> float:
         """For W4A4, unchecked."""
+        from paddle_moe_ops.functional.experts import is_usable_scale  # `inspect` needs no Paddle
+
         scale = read_input_scale(self._shards, weight.name)
         if len(self.kept) == self.config.num_experts or is_usable_scale(np.array(scale, "f")):
             return scale
