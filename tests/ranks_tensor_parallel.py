@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from files import CHECKPOINTS, expected_of
-from tensors import HALF_TYPES, assert_close, floats, tensor
+from tensors import HALF_TYPES, W4A4_TOLERANCE, assert_close, floats, tensor
 
 from paddle_moe_ops.nn import NVFP4MoE
 
@@ -28,6 +28,23 @@ def check_against_transformers(group):
         fresh = NVFP4MoE(**asdict(block.config), tp_group=group)
         fresh.set_state_dict(copy.deepcopy(block).state_dict())
         assert_close(fresh(tensor(expected["x"], "bfloat16")), expected["out"], "bfloat16")
+
+
+def check_every_family(group):
+    """Their experts are two blocks wide, so they take a group of two."""
+    for name in (
+        sorted(folder.name for folder in CHECKPOINTS.iterdir()) if group.nranks == 2 else ()
+    ):
+        layer, expected = expected_of(name)
+        x, out = expected["x"], expected.get("out_nvfp4", expected["out"])
+        if name != "qwen3_moe_bf16":  # which has no output for quantized weights
+            block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, tp_group=group)
+            assert_close(block(tensor(x, "float16")), out, "float16")
+        if "out_w4a4" in expected:
+            options = {"precision": "w4a4", "tp_group": group}
+            block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, **options)
+            out = block(tensor(x, "float16"))
+            assert_close(out, expected["out_w4a4"], "float16", tolerance=W4A4_TOLERANCE)
 
 
 def check_an_uneven_split_of_floats(group):
@@ -61,6 +78,11 @@ def check_refusals(group):
 
 if __name__ == "__main__":
     world = paddle.distributed.init_parallel_env()
-    for check in (check_against_transformers, check_an_uneven_split_of_floats, check_refusals):
+    for check in (
+        check_against_transformers,
+        check_every_family,
+        check_an_uneven_split_of_floats,
+        check_refusals,
+    ):
         check(world)
     print(f"rank {world.rank} of {world.nranks} passed")

@@ -100,6 +100,16 @@ def test_inspect_finds_nan_in_floats(command, tmp_path):
     assert (status, "output_linear.weight holds NaN" in text) == (1, True)
 
 
+def test_inspect_counts_bad_activation_scales(command, tmp_path):
+    with altered(folder := copy_of("mixtral_modelopt", tmp_path)) as tensors:
+        expert = "model.layers.0.block_sparse_moe.experts.2"
+        tensors[f"{expert}.w2.input_scale"] = np.float32("inf")
+        del tensors[f"{expert}.w3.input_scale"]
+    status, text = command("inspect", folder)
+    assert (status, "2 of 16 activation scales are missing or unusable" in text) == (0, True)
+    assert "no activation scales" in command("inspect", CHECKPOINTS / "deepseek_v3_ct")[1]
+
+
 def test_inspect_counts_what_was_left_in_floats(command, tmp_path):
     status, text = command("inspect", CHECKPOINTS / "qwen3_5_moe_modelopt")
     assert status == 0

@@ -34,10 +34,10 @@ def linear(weight, kind=paddle.nn.Linear, bias=False):
     return layer
 
 
-def expected_output(x, weights, scoring="softmax", bias=0):
+def expected_output(x, weights, scoring="softmax", bias=0, **options):
     ids, scores = reference.route(x @ weights["router"], 2, scoring, bias, 1, 1)
     experts = [quantize(np.ascontiguousarray(weights[p].swapaxes(1, 2))) for p in PROJECTIONS]
-    return reference.moe(x, experts, ids, scores / scores.sum(-1, keepdims=True))
+    return reference.moe(x, experts, ids, scores / scores.sum(-1, keepdims=True), **options)
 
 
 def tokens():
@@ -82,6 +82,30 @@ def test_linear_layers_with_shared_experts_and_a_bias(cpu, container):
     expected = 2.5 * expected_output(x, weights, "sigmoid", bias) + shared_out
     assert_close(block(tensor(x)), expected, "float32")
     assert block.config.num_shared_experts == 2
+
+
+def test_a_gated_shared_expert_that_stays_in_floats(device):
+    weights, x, rng = arguments(), tokens(), np.random.default_rng(2)
+    (gate, up, down), logit = mlp(rng, width=64), rng.standard_normal((HIDDEN, 1), "f") / 8
+    block = NVFP4MoE.from_float(
+        **weights,
+        top_k=2,
+        shared_experts=(gate, up, down),
+        shared_gate=logit,
+        unquantized=["shared_experts"],
+    )
+    shared = reference.sigmoid(x @ logit) * (reference.activate("silu", x @ gate, x @ up) @ down)
+    assert_close(block(tensor(x, "float16")), expected_output(x, weights) + shared, "float16")
+
+
+def test_w4a4(cpu):
+    weights, x, scales = arguments(), tokens(), (0.002, 0.01)
+    block = NVFP4MoE.from_float(**weights, top_k=2, precision="w4a4", input_scales=scales)
+    up, down = (np.full(EXPERTS, scale) for scale in scales)
+    expected = expected_output(x, weights, up_input_scale=up, down_input_scale=down)
+    assert_close(block(tensor(x)), expected, "float32")
+    with pytest.raises(ValueError, match="input_scales must be given for precision 'w4a4'"):
+        NVFP4MoE.from_float(**weights, top_k=2, precision="w4a4")
 
 
 def test_a_bfloat16_checkpoint(device):

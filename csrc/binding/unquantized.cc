@@ -81,6 +81,10 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
   p.up = matrices_of(call, up, up_bias, "up", size, up.dtype());
   p.down = matrices_of(call, down, down_bias, "down", {experts, hidden, intermediate}, up.dtype());
   p.activation = {activation_named(activation), limit};
+  Tensor out = call.empty(shape, x.dtype());
+  p.out = data_of(out);
+  if (x.numel() == 0) return {out};  // the registry would have turned empty ids into none
+
   if (ids) {
     require(weights.is_initialized(), "topk_ids needs topk_weights");
     p.routes = routes_of(call, shape, *ids, *weights);
@@ -90,11 +94,8 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
     p.routes = dense_routes(floats_of(call, weights, "topk_weights", ending_in(shape, 1, {1})));
   }
   p.routes.weigh_inputs = weigh_inputs;
-  Tensor out = call.empty(shape, x.dtype());
-  p.out = data_of(out);
 
   const int64_t tokens = x.numel() / hidden, fan_out = p.routes.fan_out();
-  if (tokens == 0) return {out};
   p.tokens = clamp<int64_t>(kScratchElements / (fan_out * (hidden + intermediate)), 1, tokens);
   p.activations = call.scratch(p.rows() * intermediate * size_of(p.dtype));
   if (!p.is_dense()) p.results = call.scratch(p.rows() * hidden * size_of(p.dtype));

@@ -17,7 +17,7 @@ from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, MoEConfig
 from paddle_moe_ops.checkpoint.checkpoint import describe_layers
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.load import float_type_of
-from paddle_moe_ops.checkpoint.matrices import Matrices
+from paddle_moe_ops.checkpoint.matrices import Matrices, read_input_scale
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.cli.text import print_fact, size
@@ -43,9 +43,12 @@ def run(options: Namespace) -> int:
         with problems.noted():
             stored += sum(len(checkpoint.shards.entry(name).data) for name in names)
     needed: Counter[str] = Counter()
+    input_scales: list[float] = []
     for layer in tqdm(layers, unit=" layers", disable=None, leave=False):
         with problems.noted():
-            needed += _check(MoEReader(checkpoint, layer))
+            reader = MoEReader(checkpoint, layer)
+            needed += _check(reader)
+            input_scales += _input_scales(reader)
         checkpoint.shards.close()
 
     unnamed = "quantized, by no config" if checkpoint.is_quantized else "unquantized"
@@ -57,6 +60,8 @@ def run(options: Namespace) -> int:
     if needed:
         parts = ", ".join(f"{size(count)} of {kind}" for kind, count in needed.items())
         print_fact("memory", f"{size(needed.total())} for the MoE blocks, before padding: {parts}")
+    if input_scales:
+        _print_input_scales(input_scales)
     for problem in list(problems.found)[:_MAX_PROBLEMS]:
         print_fact("problem", problem)
     if (more := len(problems.found) - _MAX_PROBLEMS) > 0:
@@ -104,6 +109,23 @@ def _check(reader: MoEReader) -> Counter[str]:
             needed[label] += int(count * _NVFP4_BYTES)
     needed["routers and biases"] = sum(array.nbytes for array in reader.small_tensors())
     return needed
+
+
+def _input_scales(reader: MoEReader) -> list[float]:
+    """Those that W4A4 would read."""
+    weights = [*reader.weights("up"), *reader.weights("down"), *reader.latent()]
+    quantized = (weight for weight in weights if isinstance(weight.values, Matrices))
+    return [read_input_scale(reader.checkpoint.shards, weight.name) for weight in quantized]
+
+
+def _print_input_scales(scales: list[float]) -> None:
+    """Bad ones are no problem, as W4A16 has no use for them."""
+    tiny = float(np.finfo(np.float32).tiny)
+    bad = sum(not tiny <= scale <= 1 / tiny for scale in scales)
+    if bad == len(scales):
+        print_fact("w4a4", "not possible: there are no activation scales")
+    else:
+        print_fact("w4a4", f"{bad} of {len(scales)} activation scales are missing or unusable")
 
 
 def _print_block(c: MoEConfig) -> None:
