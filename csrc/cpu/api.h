@@ -1,8 +1,11 @@
 // The CPU kernels' entry points. Results do not depend on the number of threads.
 #pragma once
 
+#include "elementwise.h"
+#include "exchange.h"
 #include "params.h"
 #include "rope.h"
+#include "unquantized.h"
 
 namespace moe::cpu {
 
@@ -23,7 +26,19 @@ MOE_EXPORT void refresh(const RepackParams& p, const Groups& groups);
 MOE_EXPORT void router_logits(const RouterLogitsParams& p);
 MOE_EXPORT void route(const RouteParams& p);
 
+MOE_EXPORT void add(const AddParams& p);
+MOE_EXPORT void round_activations(const RoundParams& p);
+void sum_routes(const SumRoutesParams& p);
+
+MOE_EXPORT void float_gemm(const FloatGemmParams& p);
+MOE_EXPORT void float_moe(const FloatMoeParams& p);
+
 MOE_EXPORT void partial_rope(const RopeParams& p);
+
+MOE_EXPORT void sort_tokens(const SortTokensParams& p);
+MOE_EXPORT void pack_tokens(const PackTokensParams& p);
+MOE_EXPORT void unpack_tokens(const UnpackTokensParams& p);
+MOE_EXPORT void sum_tokens(const SumTokensParams& p);
 
 MOE_EXPORT void fused_moe(const MoeParams& p);
 MOE_EXPORT void fused_moe_masked(const MaskedMoeParams& p);
