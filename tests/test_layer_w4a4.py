@@ -5,7 +5,8 @@ from dataclasses import asdict
 import numpy as np
 import paddle
 import pytest
-from files import CHECKPOINTS, altered, copy_of, expected_of
+import reference
+from files import CHECKPOINTS, altered, copy_of, expected_of, read_tensors
 from tensors import HALF_TYPES, W4A4_TOLERANCE, assert_close, floats, relative_error, tensor
 
 from paddle_moe_ops.checkpoint import CheckpointError
@@ -25,6 +26,32 @@ def test_equals_the_producer(device, name, dtype):
     block, expected = load(name)
     out = block(tensor(expected["x"], dtype))
     assert_close(out, expected["out_w4a4"], dtype, tolerance=W4A4_TOLERANCE)
+
+
+def test_an_input_scale_that_puts_many_inputs_on_ties(device):
+    """ModelOpt divides by `s * g`, and serving multiplies by `G / s`. So ties fall differently.
+
+    In this layer that alone makes 0.046, in float32.
+    """
+    folder = CHECKPOINTS / "qwen3_moe_modelopt"
+    golden = np.load(folder / "expected.npz")
+    stored = {}
+    for shard in folder.glob("*.safetensors"):
+        stored |= read_tensors(shard)
+
+    def stacked(projection, key):
+        return np.stack(
+            [stored[f"model.layers.0.mlp.experts.{e}.{projection}_proj.{key}"] for e in range(8)]
+        )
+
+    keys = ("weight", "weight_scale", "weight_scale_2")
+    experts = [reference.Weight(*(stacked(p, key) for key in keys)) for p in ("gate", "up", "down")]
+    scales = {f"{p}_input_scale": stacked(p, "input_scale") for p in ("up", "down")}
+    routing = golden["layer0.topk_ids"], golden["layer0.topk_weights"]
+    served = reference.moe(golden["x"], experts, *routing, **scales)
+    out = NVFP4MoE.from_pretrained(folder, 0, precision="w4a4")(tensor(golden["x"], "float16"))
+    assert_close(out, served, "float16", tolerance=W4A4_TOLERANCE)
+    assert_close(out, golden["layer0.out_w4a4"], "float16", tolerance=0.06)
 
 
 @pytest.mark.parametrize("name", NAMES)
