@@ -211,6 +211,7 @@ CASES = [
     Case("llama4", "bf16", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     Case("qwen3_5_moe", "bf16", {"num_experts": 4, "num_experts_per_tok": 2}, fused=True),
     Case("ernie4_5_moe", "bf16", {"moe_num_experts": 4, "moe_k": 2}, bias_limit=0.06),
+    Case("nemotron_h", "bf16", {"moe_latent_size": 48}),
     Case("mixtral", "bf16", {"num_local_experts": 4}),
     Case("deepseek_v3", "ct"),
 ]
@@ -424,6 +425,9 @@ def draw_tokens(blocks, x_std):
 
 def expert_matrices(model_type, block):
     """Views, each [N, K], of the gate, up and down matrices of the routed and shared experts."""
+    shared = [p for name, p in block.named_parameters() if re.match(r"shared_experts?\.", name)]
+    if model_type == "nemotron_h":
+        return [*block.experts.up_proj, *block.experts.down_proj, *shared]
     gate_up, down = block.experts.gate_up_proj, block.experts.down_proj
     if model_type in ("gpt_oss", "llama4"):
         gate_up, down = gate_up.mT, down.mT
@@ -431,7 +435,6 @@ def expert_matrices(model_type, block):
         gate, up = gate_up[:, 0::2], gate_up[:, 1::2]
     else:
         gate, up = gate_up.chunk(2, dim=1)
-    shared = [p for name, p in block.named_parameters() if re.match(r"shared_experts?\.", name)]
     return [*gate, *up, *down, *shared]
 
 
