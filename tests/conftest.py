@@ -13,9 +13,20 @@ def pytest_report_header():
     return f"Paddle {paddle.__version__}; devices: cpu, {GPU or 'no GPU'}"
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=needs_gpu)])
+def pytest_generate_tests(metafunc):
+    """Small problems go to the narrow kernel, so a module may ask for the wide one too."""
+    if "each_device" in metafunc.fixturenames:
+        forced = ["gpu-wide"] if getattr(metafunc.module, "EACH_KERNEL", False) else []
+        gpus = [pytest.param(name, marks=needs_gpu) for name in ["gpu", *forced]]
+        metafunc.parametrize("each_device", ["cpu", *gpus], indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def each_device(request):
-    return GPU if request.param == "gpu" else "cpu"
+    with pytest.MonkeyPatch.context() as patch:
+        if kernel := request.param.partition("-")[2]:
+            patch.setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel)
+        yield "cpu" if request.param == "cpu" else GPU
 
 
 @pytest.fixture

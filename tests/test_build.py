@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from paddle_moe_ops._build import BuildError, compiler
+from paddle_moe_ops._build import BuildError, architectures, compiler
 
 
 def test_many_builders_build_once(tmp_path, monkeypatch):
@@ -37,3 +37,27 @@ def test_messages_give_the_cure(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(BuildError, match=r"install g\+\+, or set CXX"):
         compiler.cxx()
+
+
+@pytest.mark.parametrize(
+    ("setting", "gpus", "newest", "expected"),
+    [
+        ("", [90, 90], 120, [90]),
+        ("", [87, 103, 121], 120, [86, 100, 120]),
+        ("", [120], 90, [80]),  # from PTX
+        ("", [], 120, [80, 90]),
+        ("8.6; sm_90a,80", [120], 120, [80, 86, 90]),
+        ("all", [], 90, [80, 86, 89, 90]),
+    ],
+)
+def test_architectures(tmp_path, monkeypatch, setting, gpus, newest, expected):
+    codes = " ".join(f"sm_{n}" for n in (75, 80, 86, 87, 89, 90, 100, 120) if n <= newest)
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\necho {codes}\n")
+    nvcc.chmod(0o755)
+    monkeypatch.setattr(architectures, "present", lambda: gpus)
+    monkeypatch.setenv("PADDLE_MOE_OPS_ARCHS", setting)
+    assert architectures.choose(str(nvcc)) == expected
+    monkeypatch.setenv("PADDLE_MOE_OPS_ARCHS", "80,75")
+    with pytest.raises(BuildError, match=r"names '75'.* list of 80, 86, 89, 90"):
+        architectures.choose(str(nvcc))

@@ -144,7 +144,7 @@ def test_doctor_on_another_gpu(command, nvidia_smi):
     status, text = command("doctor")
     assert status == 1
     assert "Tesla T4, compute capability 7.5" in text
-    assert "need a Hopper GPU" in text
+    assert "need compute capability 8.0 or later" in text
 
 
 @pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="needs Paddle's CPU build")

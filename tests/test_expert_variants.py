@@ -20,6 +20,8 @@ from tensors import (
 
 from paddle_moe_ops import functional as F
 
+EACH_KERNEL = True
+
 EXPERTS, HIDDEN, INTERMEDIATE = 6, 336, 208  # both end inside a unit and a panel
 # Limits near 1 clamp many values. Both GELUs differ by too little for 16 bits: see below.
 VARIANTS = {

@@ -9,6 +9,8 @@ from tensors import HALF_TYPES, assert_close, floats, pack, rounded, tensor
 
 from paddle_moe_ops import functional as F
 
+EACH_KERNEL = True
+
 
 def check(experts, ids, weights, dtype="bfloat16", x_scale=1.0):
     hidden = experts[2].codes.shape[1]
@@ -115,6 +117,30 @@ def test_foreign_and_repeated_ids(device, tokens, index_type):
     ids[0], ids[1], ids[2] = -1, 2, [limits.min, limits.max, limits.max // 2 + 2, 1]
     weights = np.where((ids >= 0) & (ids < 4), rng.random(ids.shape), np.nan).astype(np.float32)
     check(random_experts(rng, 4, 128, 64), ids, weights)
+
+
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+def test_a_lone_token_with_foreign_and_repeated_ids(device, index_type):
+    ids = np.array([[3, -1, 3, 4, 0, np.iinfo(index_type).max]], index_type)
+    weights = np.array([[0.5, np.nan, 0.25, np.nan, 1, np.nan]], np.float32)
+    check(random_experts(np.random.default_rng(0), 4, 2048, 320), ids, weights)
+
+
+def test_uneven_experts_repeat_bit_for_bit(device):
+    """Which tile a token lands in must not depend on a race: tiles are split differently."""
+    rng = np.random.default_rng(0)
+    experts = pack(random_experts(rng, 24, 2048, 256))
+    ids = np.where(rng.random((300, 2)) < 0.4, 5, rng.integers(0, 24, (300, 2)))
+    arguments = (tensor(ids), tensor(rng.random((300, 2), "f")))
+    x = tensor(rng.standard_normal((300, 2048), "f"), "bfloat16")
+    first, *others = (floats(F.fused_moe(x, experts, *arguments)) for _ in range(4))
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def test_an_unknown_kernel_is_refused(gpu, monkeypatch):
+    monkeypatch.setenv("PADDLE_MOE_OPS_FORCE_KERNEL", "broad")
+    with pytest.raises(RuntimeError, match="must be narrow or wide, but is broad"):
+        check_random(1, 1, 1, 16, 16)
 
 
 def test_no_route_is_local(device):

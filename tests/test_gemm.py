@@ -23,6 +23,8 @@ from tensors import (
 
 from paddle_moe_ops import functional as F
 
+EACH_KERNEL = True
+
 CASES = [
     ([1], 16, 16),  # nearly all padding
     ([0, 5, 0, 0, 130, 0], 208, 336),  # empty groups first, last and in a row

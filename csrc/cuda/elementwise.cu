@@ -1,5 +1,5 @@
 // A thread for each index of a step's parameters, whose compute() has the work.
-#include "cuda/plain_launch.cuh"
+#include "cuda/launch.cuh"
 
 namespace moe::cuda {
 namespace {
@@ -16,9 +16,9 @@ __global__ void __launch_bounds__(kThreads) compute_kernel(const Params p) {
 
 template <typename Params>
 void compute_all(const Params& p, Stream stream) {
-  launch_plainly(
+  Launcher(stream).launch(
       p.dtype == DType::kBFloat16 ? compute_kernel<bf16, Params> : compute_kernel<f16, Params>,
-      lesser(ceil_div(p.size(), kThreads), kMaxBlocks), kThreads, stream, p);
+      lesser(ceil_div(p.size(), kThreads), kMaxBlocks), kThreads, p);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // The kernels around expert parallelism's exchanges. exchange.h has the work.
-#include "cuda/plain_launch.cuh"
+#include "cuda/launch.cuh"
 
 namespace moe::cuda {
 namespace {
@@ -46,13 +46,13 @@ __global__ void __launch_bounds__(kMoveThreads) move_kernel(const __grid_constan
 template <typename Params>
 void move_rows(const Params& p, Stream stream) {
   const int threads = lesser(round_up(p.chunks, kWarp), kMoveThreads);
-  launch_plainly(move_kernel<Params>, p.rows, threads, stream, p);
+  Launcher(stream).launch(move_kernel<Params>, p.rows, threads, p);
 }
 
 }  // namespace
 
 void sort_tokens(const SortTokensParams& p, Stream stream) {
-  launch_plainly(sort_tokens_kernel, p.choices.bins, kSortThreads, stream, p);
+  Launcher(stream).launch(sort_tokens_kernel, p.choices.bins, kSortThreads, p);
 }
 
 void pack_tokens(const PackTokensParams& p, Stream stream) { move_rows(p, stream); }

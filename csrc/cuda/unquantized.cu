@@ -5,7 +5,7 @@
 // not care in which order k comes, so a thread loads eight neighbours of either operand.
 #include <type_traits>
 
-#include "cuda/plain_launch.cuh"
+#include "cuda/launch.cuh"
 
 namespace moe::cuda {
 namespace {
@@ -210,7 +210,7 @@ void multiply(const FloatGemmParams& p, const Tiling& tiling, Stream stream) {
   const auto launch = [&](auto layout) {
     using L = decltype(layout);
     const int64_t blocks = int64_t{tiling.count} * ceil_div(p.sums(), L::kSums);
-    launch_plainly(gemm_kernel<X, W, L>, blocks, L::kThreads, stream, p, tiling);
+    Launcher(stream).launch(gemm_kernel<X, W, L>, blocks, L::kThreads, p, tiling);
   };
   tiling.height == kFewRows ? launch(FewRows{}) : launch(ManyRows<X, W>{});
 }
@@ -239,7 +239,7 @@ void float_moe(const FloatMoeParams& p, void* scratch, Stream stream) {
   if (!p.is_dense()) {
     tiling.tiles = static_cast<Tile*>(scratch);
     tiling.order = reinterpret_cast<int*>(tiling.tiles + tiling.count);
-    launch_plainly(sort_kernel, 1, kSortThreads, stream, p.up_gemm(), tiling);
+    Launcher(stream).launch(sort_kernel, 1, kSortThreads, p.up_gemm(), tiling);
   }
   multiply(p.up_gemm(), tiling, stream);
   multiply(p.down_gemm(), tiling, stream);

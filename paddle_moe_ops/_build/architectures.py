@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from functools import cache
 
 from paddle_moe_ops._build.compiler import BuildError
 
@@ -17,9 +18,13 @@ def choose(nvcc: str) -> list[int]:
     known = [architecture for architecture in SUPPORTED if architecture in listed]
     if wanted := os.environ.get("PADDLE_MOE_OPS_ARCHS", "").strip():
         return parse(wanted, known)
+    return sorted({serving(gpu, known) for gpu in present()} or {OLDEST, 90})
+
+
+@cache
+def present() -> list[int]:
     answer = _ask("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    present = [int(major + minor) for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", answer)]
-    return sorted({serving(gpu, known) for gpu in present} or {OLDEST, 90})
+    return [int(major + minor) for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", answer)]
 
 
 def parse(text: str, known: list[int]) -> list[int]:

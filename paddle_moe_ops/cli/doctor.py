@@ -12,10 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_moe_ops import __version__, _build
-from paddle_moe_ops._build import compiler
+from paddle_moe_ops._build import architectures, compiler
 from paddle_moe_ops.cli.text import print_fact
-
-_HOPPER = "9.0"
 
 
 class Gpu(NamedTuple):
@@ -58,8 +56,8 @@ def _check_paddle(gpus: list[Gpu]) -> list[str]:
     print_fact("binding", built.binding)
     visible = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
     problems = []
-    if gpus and all(gpu.capability != _HOPPER for gpu in gpus):
-        problems.append("the CUDA kernels need a Hopper GPU (9.0): here, use the CPU")
+    if gpus and all(_is_too_old(gpu) for gpu in gpus):
+        problems.append("the CUDA kernels need compute capability 8.0 or later: here, use the CPU")
     elif gpus:
         if not built.has_cuda:
             problems.append(
@@ -76,6 +74,11 @@ def _check_paddle(gpus: list[Gpu]) -> list[str]:
         except (OSError, RuntimeError, ValueError) as error:
             problems.append(f"a small MoE failed on {device}: {error}")
     return problems
+
+
+def _is_too_old(gpu: Gpu) -> bool:
+    number = gpu.capability.replace(".", "")
+    return number.isdigit() and int(number) < architectures.OLDEST
 
 
 def _try(device: str) -> float:

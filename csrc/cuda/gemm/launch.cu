@@ -1,5 +1,9 @@
 // Chooses the kernels. The narrow one does everything itself. The wide one runs between a planner
 // and, for an MoE, the sum; each of the three starts while the one before it runs.
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
 #include "cuda/gemm/choice.h"
 #include "cuda/gemm/launch.h"
 #include "cuda/gemm/planner.cuh"
@@ -41,9 +45,24 @@ __global__ void __launch_bounds__(kSumWarps* kWarpSize)
   sum.run<false>(p.routing, static_cast<const T*>(p.gemms[1].out), p.gemms[1].n);
 }
 
+// Lets tests and tuning overrule the model, as far as the problem fits the kernel.
+template <typename Narrow>
+Choice overruled(Choice choice, const Params& p, const Gpu& gpu) {
+  const char* const setting = std::getenv("PADDLE_MOE_OPS_FORCE_KERNEL");
+  const std::string_view name = setting ? setting : "";
+  if (name.empty()) return choice;
+  if (name != "narrow" && name != "wide")
+    throw std::runtime_error("PADDLE_MOE_OPS_FORCE_KERNEL must be narrow or wide, but is " +
+                             std::string(name));
+  const int64_t rows =
+      p.routing.tokens ? p.routing.tokens * p.routing.routes.fan_out() : p.groups.total_rows();
+  return name == "narrow" && fits_narrow<Narrow>(p, gpu, rows) ? Choice::kNarrow : Choice::kWide;
+}
+
 template <typename T, typename Narrow, typename Wide>
 void launch_on(const Launcher& on, const Params& problem) {
-  Choice choice = choose<Narrow, Wide>(problem, on.gpu());
+  const Choice choice =
+      overruled<Narrow>(choose<Narrow, Wide>(problem, on.gpu()), problem, on.gpu());
   if (choice != Choice::kWide) {
     Params p = fitted<Narrow>(problem, on.gpu());
     p.contested = choice == Choice::kContested;
