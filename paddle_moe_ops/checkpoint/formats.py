@@ -25,15 +25,15 @@ class Format:
         name: such as "ModelOpt NVFP4", or None if no quantization is declared.
     """
 
-    def __init__(self, folder: Folder, config: dict[str, Any]) -> None:
-        self._source = folder.name
+    def __init__(self, folder: Folder | None, config: dict[str, Any]) -> None:
+        self._source = folder.name if folder else "the checkpoint"
         self._modules: dict[str, Any] = {}
         own = language_model(config)
         declared = own.get("quantization_config") or own.get("compression_config")
         # This file wins: a config.json beside it may still describe the model before quantization.
-        if folder.find(QUANT_CONFIG):
+        if folder and folder.find(QUANT_CONFIG):
             declared = folder.read_json(QUANT_CONFIG)
-        title = f"the quantization settings of {folder.name}"
+        title = f"the quantization settings of {self._source}"
         settings = section(declared, title)
         settings = section(settings.get("quantization", settings), title)
         method = str(settings.get("quant_method") or "modelopt")
@@ -44,7 +44,7 @@ class Format:
         elif method.lower().startswith("modelopt") or "moe_quant_algo" in settings:
             self.name = self._modelopt(settings)
         else:
-            raise CheckpointError(f"{folder.name} is quantized by {method}; {_READABLE}")
+            raise CheckpointError(f"{self._source} is quantized by {method}; {_READABLE}")
 
     def require_nvfp4(self, block: str) -> None:
         """Under mixed precision, check what is declared of the modules in `block`."""
