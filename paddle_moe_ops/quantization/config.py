@@ -1,0 +1,113 @@
+"""Which layers are NVFP4, and where their weights come from."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from paddle_moe_ops.checkpoint.formats import Format
+from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
+from paddle_moe_ops.quantization import names
+from paddle_moe_ops.quantization.contents import Contents, find_shards
+from paddle_moe_ops.quantization.linear import NVFP4LinearMethod
+from paddle_moe_ops.quantization.moe import NVFP4MoEMethod
+from paddle_moe_ops.quantization.settings import setting
+
+FROM_CHECKPOINT, ON_LOAD = "modelopt_fp4", "nvfp4"
+_OPTIONS = ("quantize_dense", "ignore")
+_EXCLUSIONS = ("ignore", "exclude_modules", "modules_to_not_convert")
+# Routers and the head, which need their precision; and layers that FastDeploy loads or reads
+# in ways of its own.
+_ALWAYS_FLOAT = ("gate", "router", "weights_proj", "lm_head", "kv_b_proj", "qkvg_proj")
+
+
+class NVFP4Config:
+    """Hands a model's layers their methods.
+
+    Args:
+        quantize_on_load: the checkpoint is 16-bit, and its routed experts are to be quantized.
+        quantize_dense: with that, the linear layers are too, the shared experts among them.
+        exclude_modules: names, shell wildcards or `re:` patterns of modules that stay 16-bit. They
+            are not consulted where the files of an NVFP4 checkpoint can tell.
+    """
+
+    # FastDeploy's norms and activations read these three from any config.
+    quant_round_type, quant_max_bound, quant_min_bound = 1, 6, -6
+    # Even when quantizing on load, since each matrix is NVFP4 by the time that it is stored. With
+    # True, `process_weights_after_loading` would be called on half-loaded layers and not at the
+    # end, so that a missing tensor would go unseen.
+    is_checkpoint_bf16 = False
+
+    def __init__(
+        self,
+        *,
+        quantize_on_load: bool = False,
+        quantize_dense: bool = False,
+        exclude_modules: Iterable[str] = (),
+    ) -> None:
+        if not isinstance(quantize_dense, bool):
+            raise TypeError(f"quantize_dense must be true or false, but is {quantize_dense!r}")
+        if quantize_dense and not quantize_on_load:
+            raise ValueError("quantize_dense needs quantize_on_load")
+        self.quantize_on_load = quantize_on_load
+        self.quantize_dense = quantize_dense
+        self.exclude_modules = _patterns("exclude_modules", exclude_modules)
+        self._stored: dict[str, dict[str, bool] | None] = {}  # a draft model has its own folder
+
+    def name(self) -> str:
+        return ON_LOAD if self.quantize_on_load else FROM_CHECKPOINT
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "NVFP4Config":
+        """From a `quantization_config`, an hf_quant_config.json, or `--quantization`."""
+        chosen = config.get("quantization")
+        settings = chosen if isinstance(chosen, dict) else config
+        excluded = [p for key in _EXCLUSIONS for p in _patterns(key, settings.get(key) or ())]
+        if chosen == ON_LOAD:
+            if unknown := sorted(config.keys() - {"quantization", "is_quantized", *_OPTIONS}):
+                raise ValueError(f"{ON_LOAD} has the options {_OPTIONS}, but got {unknown}")
+            dense = config.get("quantize_dense", False)
+            return cls(quantize_on_load=True, quantize_dense=dense, exclude_modules=excluded)
+        if chosen == FROM_CHECKPOINT and "quant_algo" not in config:
+            raise ValueError(
+                f"{FROM_CHECKPOINT} needs an NVFP4 checkpoint; "
+                f"--quantization {ON_LOAD} quantizes a 16-bit one as it loads"
+            )
+        if Format(None, {"quantization_config": {"quantization": settings}}).name is None:
+            raise ValueError("the config declares no quantization")
+        return cls(exclude_modules=excluded)
+
+    def get_quant_method(self, layer: Any) -> NVFP4MoEMethod | NVFP4LinearMethod | None:
+        """None for a layer that stays 16-bit."""
+        if names.is_moe(layer):
+            return NVFP4MoEMethod(self) if self._is_nvfp4(layer) else None
+        if hasattr(layer, "weight_shape") and self._is_nvfp4(layer):
+            return NVFP4LinearMethod(self)
+        return None
+
+    def _is_nvfp4(self, layer: Any) -> bool:
+        name, is_moe = names.name_of(layer), names.is_moe(layer)
+        if self.quantize_on_load:
+            if not is_moe and (
+                not self.quantize_dense or any(size % BLOCK_SIZE for size in layer.weight_shape)
+            ):
+                return False
+        elif (stored := self._stored_in(setting(layer, "model_config.model"))) is not None:
+            # Experts that the files lack get our method, which reports them as missing.
+            return stored.get(name, is_moe)
+        return name.rpartition(".")[2] not in _ALWAYS_FLOAT and not names.is_excluded(
+            name, self.exclude_modules
+        )
+
+    def _stored_in(self, folder: str | None) -> dict[str, bool] | None:
+        if not folder:
+            return None
+        if folder not in self._stored:
+            shards = find_shards(folder)
+            self._stored[folder] = Contents(shards).is_nvfp4 if shards else None
+        return self._stored[folder]
+
+
+def _patterns(name: str, value: Any) -> list[str]:
+    patterns = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
+    if patterns is None or not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"{name} must be a list of module names or patterns, but is {value!r}")
+    return patterns

@@ -1,0 +1,108 @@
+"""What the files of an NVFP4 checkpoint hold, and their tensors as FastDeploy must get them."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from paddle_moe_ops.checkpoint import codec
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.folder import Folder
+from paddle_moe_ops.checkpoint.matrices import Matrices, Names, read_weight
+from paddle_moe_ops.checkpoint.shards import INDEX, SINGLE_FILE, Shards
+from paddle_moe_ops.quantization import fp8
+from paddle_moe_ops.quantization.names import holder_of
+
+_log = logging.getLogger(__name__)
+_GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
+_UNSUPPORTED = {
+    "pre_quant_scale": "NVFP4_AWQ and NVFP4_SVD are not supported",
+    "_weight_scale_2": "FastDeploy cannot load NVFP4 experts that are stacked in one tensor",
+}
+
+
+def find_shards(folder: str | os.PathLike[str]) -> Shards | None:
+    """Of a checkpoint that is split by ranks, the first rank's. None without safetensors."""
+    for place in (Path(folder), Path(folder, "rank0")):
+        if (place / INDEX).is_file() or (place / SINGLE_FILE).is_file():
+            return Shards(Folder(place))
+    return None
+
+
+def holds_nvfp4(folder: str | os.PathLike[str]) -> bool:
+    try:
+        return any(name.endswith(_GLOBAL_SCALES) for name in find_shards(folder) or ())
+    except CheckpointError:
+        return False  # whether it can be read is for FastDeploy to say
+
+
+class Contents:
+    """Goes by the tensors: a config's exclusions name modules that FastDeploy merges or renames.
+
+    Attributes:
+        is_nvfp4: for each layer that has weights in the files, whether all of them are NVFP4.
+    """
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self._nvfp4: set[str] = set()
+        self._fp8: set[str] = set()
+        modules = set()
+        for name in shards:
+            for ending, reason in _UNSUPPORTED.items():
+                if name.endswith(ending):
+                    raise CheckpointError(f"the checkpoint has {name}: {reason}")
+            module, _, suffix = name.rpartition(".")
+            dtype = shards.dtype(name) if suffix == "weight" else ""
+            if dtype == "U8" or suffix in ("weight_packed", *_GLOBAL_SCALES):
+                self._nvfp4.add(module)
+            elif dtype.startswith("F8"):
+                self._fp8.add(module)
+            elif not dtype:
+                continue
+            modules.add(module)
+        self.is_nvfp4: dict[str, bool] = {}
+        for module in modules:
+            if not Names(f"{module}.weight").is_in(shards):
+                raise CheckpointError(f"{module}.weight is missing, though its scales are there")
+            if layer := holder_of(module):
+                self.is_nvfp4[layer] = self.is_nvfp4.get(layer, True) and module in self._nvfp4
+
+    def translate(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """ModelOpt's spelling for the layers that stay NVFP4, and floats for all the others."""
+        decoded = 0
+        for name, tensor in tensors:
+            module = name.rpartition(".")[0]
+            names = Names(f"{module}.weight")
+            is_weight = name in (names.weight, names.packed)
+            if self.is_nvfp4.get(holder_of(module) or ""):
+                if name == names.divisor:
+                    with np.errstate(divide="ignore"):
+                        yield names.multiplier, _on_host(1 / self._shards.read_float32(name, (1,)))
+                else:
+                    yield names.weight if is_weight else name, tensor
+            elif module not in self._nvfp4 and module not in self._fp8:
+                yield name, tensor
+            elif is_weight:
+                decoded += 1
+                yield names.weight, _on_host(self._decode(module, *tensor.shape))
+            elif name not in names.all():
+                yield name, tensor
+        if decoded:
+            _log.info("%d quantized matrices were decoded for layers that need floats", decoded)
+
+    def _decode(self, module: str, rows: int, columns: int) -> NDArray[np.float32]:
+        if module in self._fp8:
+            return fp8.decode(self._shards, f"{module}.weight")
+        matrix = read_weight(self._shards, f"{module}.weight", (rows, 2 * columns)).values
+        assert isinstance(matrix, Matrices)
+        return codec.decode(matrix)
+
+
+def _on_host(array: NDArray[np.floating]) -> Tensor:
+    return paddle.to_tensor(array, place=paddle.CPUPlace())

@@ -1,0 +1,81 @@
+"""Expert parallelism through FastDeploy's runners, which drive DeepEP."""
+
+import importlib
+import sys
+from typing import Any
+
+from paddle import Tensor
+
+from paddle_moe_ops import functional as F
+from paddle_moe_ops.quantization.settings import setting
+
+_MOE = "fastdeploy.model_executor.layers.moe"
+
+
+def create_runners(layer: Any) -> tuple[Any, Any]:
+    """For prefill and decode, made as for FastDeploy's own methods. A role may lack either."""
+    if "fastdeploy" not in sys.modules:
+        raise ValueError("outside FastDeploy, an expert-parallel layer needs an ep_group")
+    base = importlib.import_module(f"{_MOE}.fused_moe_backend_base").MoEMethodBase
+    unused = dict.fromkeys(base.__abstractmethods__)
+    method = type("Runners", (base,), unused)(None)
+    method.init_ep(layer)
+    return method.ep_prefill_runner, method.ep_decoder_runner
+
+
+def begin_layer(runner: Any, layer: Any) -> None:
+    """Where both phases share DeepEP's buffer, each step starts by clearing it."""
+    if setting(layer, "scheduler_config.splitwise_role") != "mixed":
+        return
+    if layer.layer_idx == setting(layer, "model_config.moe_layer_start_index"):
+        runner.clean_low_latency_buffer()
+
+
+def prefill(
+    runner: Any, x: Tensor, experts: F.PackedExperts, ids: Tensor, weights: Tensor
+) -> Tensor:
+    # Before the event: DeepEP's stream waits for nothing that comes after it.
+    ids = ids.astype("int64")
+    # With fixed sizes an exchange does not block, so the other batch runs during it, not before.
+    blocks = not getattr(runner, "num_worst_tokens", 0)
+    ready = _event()
+    _yield_to_other_batch(blocks)
+    rows, local_ids, row_weights, _, handle, done = runner.dispatch(
+        x, ids, weights, expert_alignment=1, previous_event=ready
+    )
+    _yield_to_other_batch(not blocks)
+    _wait(runner, done)
+
+    sums = F.fused_moe(rows, experts, local_ids, row_weights)
+
+    ready = _event()
+    _yield_to_other_batch(blocks)
+    out, done = runner.combine(sums, handle, row_weights, ready)
+    _yield_to_other_batch(not blocks)
+    _wait(runner, done)
+    return out
+
+
+def decode(
+    runner: Any, x: Tensor, experts: F.PackedExperts, ids: Tensor, weights: Tensor
+) -> Tensor:
+    ids = ids.astype("int64")
+    rows, counts, handle = runner.dispatch(x, ids, weights, use_fp8=False)
+    return runner.combine(F.fused_moe_masked(rows, experts, counts), ids, weights, handle)
+
+
+def _event() -> Any:
+    """Marks the work so far on the current stream, in whichever DeepEP FastDeploy chose."""
+    runners = sys.modules.get(f"{_MOE}.ep")
+    return runners and runners.deep_ep.Buffer.capture()
+
+
+def _wait(runner: Any, event: Any) -> None:
+    if runner.ep_engine.async_finish:
+        event.current_stream_wait()
+
+
+def _yield_to_other_batch(now: bool) -> None:
+    """Two-batch overlap's threads take turns, and hang if one never yields."""
+    if now and (overlap := sys.modules.get("fastdeploy.worker.tbo")):
+        overlap.let_another_thread_run()

@@ -1,0 +1,40 @@
+"""Decoding the FP8 matrices that a mixed-precision checkpoint has beside its NVFP4 ones."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.shards import Shards
+
+_BLOCK = 128  # of block-wise FP8, the only scheme whose last block may be partial
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    values = np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 7)
+    values[-1] = np.nan
+    return np.concatenate([values, -values]).astype(np.float32)
+
+
+def decode(shards: Shards, weight: str) -> NDArray[np.float32]:
+    """With a scale for the matrix, for each row or for each block; MXFP8's are powers of two."""
+    shape = shards.entry(weight).shape
+    values: NDArray[np.float32] = _e4m3_values()[shards.read(weight, ("F8_E4M3",), shape)]
+    # Despite its name, weight_scale_inv multiplies too.
+    name = f"{weight}_scale_inv" if f"{weight}_scale_inv" in shards else f"{weight}_scale"
+    stored = shards.entry(name)
+    if stored.dtype in ("U8", "F8_E8M0"):
+        scales = np.ldexp(np.float32(1), stored.data.astype(np.int32) - 127)
+    else:
+        scales = shards.read_float32(name, stored.shape)
+    scales = scales.reshape(stored.shape[0] if stored.shape else 1, -1)
+    for axis, (size, count) in enumerate(zip(shape, scales.shape, strict=True)):
+        block = _BLOCK if count == -(-size // _BLOCK) else size // count
+        if block != _BLOCK and size % count:
+            raise CheckpointError(
+                f"{name} has shape {list(stored.shape)}, which does not tile {list(shape)}"
+            )
+        if count > 1:
+            scales = scales.take(np.arange(size) // block, axis)
+    values *= scales
+    return values

@@ -1,0 +1,48 @@
+"""Completing what FastDeploy reads from config.json."""
+
+import logging
+from typing import Any
+
+from paddle_moe_ops.checkpoint.config import language_model, section
+from paddle_moe_ops.checkpoint.folder import Folder
+from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG, Format
+
+_log = logging.getLogger(__name__)
+
+
+def declare_nvfp4(model_config: Any) -> None:
+    """Restate any NVFP4 checkpoint's settings in the one form that FastDeploy accepts.
+
+    That form has no exclusions, which FastDeploy would match against the wrong names.
+    """
+    folder = Folder(model_config.model)
+    config = folder.read_json("config.json")
+    Format(folder, config)  # refuses the formats that only look like NVFP4
+    model_config.quantization_config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    model_config.model_format = "torch"
+
+    beside = folder.read_json(QUANT_CONFIG) if folder.find(QUANT_CONFIG) else {}
+    declared = language_model(config).get("quantization_config"), beside.get("quantization", beside)
+    settings = [section(value, "the quantization settings") for value in declared]
+    if any(s.get("kv_cache_quant_algo") or s.get("kv_cache_scheme") for s in settings):
+        _log.warning(
+            "the checkpoint asks for a quantized KV cache, but the cache stays 16-bit: "
+            "it takes twice the memory of an FP8 one"
+        )
+
+
+def respell(model_config: Any) -> None:
+    """Give the settings that transformers 5 renamed or dropped the names that FastDeploy reads."""
+    config = language_model(Folder(model_config.model).read_json("config.json"))
+    if "num_local_experts" in config and "num_experts" not in config:
+        model_config.num_experts = config["num_local_experts"]
+        model_config.moe_num_experts = model_config.moe_num_experts or model_config.num_experts
+    if "n_routed_experts" in config and "topk_method" not in config:
+        model_config.topk_method = "noaux_tc"
+
+    rope = section(config.get("rope_parameters"), "rope_parameters of config.json")
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key in rope:
+            setattr(model_config, key, rope[key])
+    if rope.get("rope_type", "default") != "default":
+        model_config.rope_scaling = {"type": rope["rope_type"]} | rope

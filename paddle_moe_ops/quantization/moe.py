@@ -1,0 +1,243 @@
+"""The method of a mixture of experts."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_moe_ops import functional as F
+from paddle_moe_ops.distributed import ExpertParallel
+from paddle_moe_ops.quantization import deep_ep
+from paddle_moe_ops.quantization.intake import CODES, GLOBAL_SCALE, SCALES, Intake
+from paddle_moe_ops.quantization.method import Method
+from paddle_moe_ops.quantization.settings import require_servable, setting
+
+if TYPE_CHECKING:
+    from paddle_moe_ops.quantization.config import NVFP4Config
+
+Layer = Callable[[Tensor], Tensor]
+Hook = Callable[..., object]
+_SHARDED_AXIS = {"gate": 0, "up": 0, "down": 1}
+_GATE_UP, _DOWN = ("gate", "up"), ("down",)
+
+
+class NVFP4MoEMethod(Method[F.PackedExperts]):
+    """For FastDeploy's `FusedMoE`, or a layer with those of its attributes that are read here.
+
+    Each `apply` method takes `x` `[T, H]`, where T may be 0, and a `gate` that gives its logits. It
+    calls `topk_ids_hookfunc(topk_ids=...)` after routing, runs `fc1_latent_proj` before the experts
+    and `fc2_latent_proj` after them, and adds `shared_experts(x)`.
+    """
+
+    def __init__(self, quant_config: "NVFP4Config") -> None:
+        super().__init__(quant_config)
+        self.ep_prefill_runner: Any = None
+        self.ep_decoder_runner: Any = None
+        self._parallel: ExpertParallel | None = None
+
+    def init_ep(self, layer: Any) -> None:
+        """Use Paddle's collectives if the layer has an `ep_group`, and else FastDeploy's DeepEP."""
+        require_servable(layer, dense=False)
+        if getattr(layer, "ep_group", None) is None:
+            self.ep_prefill_runner, self.ep_decoder_runner = deep_ep.create_runners(layer)
+            return
+        self._parallel = ExpertParallel(layer.ep_group, layer.num_experts)
+        if layer.expert_id_offset != self._parallel.share[0]:
+            raise ValueError(
+                f"expert_id_offset must be {self._parallel.share[0]} on this rank of ep_group, "
+                f"but is {layer.expert_id_offset}"
+            )
+
+    def create_weights(
+        self,
+        layer: Any,
+        *,
+        num_experts: int,
+        hidden_size: int,
+        moe_intermediate_size: int,
+        **attributes: Any,
+    ) -> None:
+        """Add `up_gate_proj_*` and `down_proj_*` for this rank's sizes. Gate's rows come first."""
+        require_servable(layer, dense=False)
+        activation = getattr(layer, "activation", "swiglu")
+        if activation != "swiglu" or getattr(layer, "with_bias", False):
+            found = "biases" if activation == "swiglu" else f"the activation {activation!r}"
+            raise ValueError(f"NVFP4MoEMethod runs swiglu experts without biases, but got {found}")
+        width = moe_intermediate_size
+        self._require_blocks(layer, hidden_size=hidden_size, moe_intermediate_size=width)
+        local = _local_experts(layer, num_experts)
+
+        def create(stem: str, shards: tuple[str, ...], n: int, k: int) -> Intake:
+            intake = self._intake(layer, stem, attributes)
+
+            # ERNIE's loader looks for the name expert_id in the signature.
+            def load(
+                suffix: str, _: Tensor, tensor: Tensor, expert_id: int, shard_id: str | None = None
+            ) -> None:
+                if expert_id in local:
+                    held = (shard_id,) if shard_id else shards
+                    intake.load(suffix, tensor, *((expert_id, shard) for shard in held))
+
+            scale_shape = [num_experts, 2] if shards == _GATE_UP else [num_experts]
+            shape = [num_experts, n, k]
+            intake.create(shape, scale_shape, load, SHARD_ID_TO_SHARDED_DIM=_SHARDED_AXIS)
+            return intake
+
+        layer.nvfp4_intakes = (
+            create("up_gate_proj_", _GATE_UP, 2 * width, hidden_size),
+            create("down_proj_", _DOWN, hidden_size, width),
+        )
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        gate: Layer,
+        topk_ids_hookfunc: Hook | None = None,
+        shared_experts: Layer | None = None,
+        fc1_latent_proj: Layer | None = None,
+        fc2_latent_proj: Layer | None = None,
+    ) -> Tensor:
+        """Choose by the layer's parallelism and phase. As in FastDeploy, `shared_experts` are added
+        only under expert parallelism.
+        """
+        latent = fc1_latent_proj, fc2_latent_proj
+        if getattr(layer, "ep_size", 1) == 1:
+            return self.apply_tp(layer, x, gate, topk_ids_hookfunc, *latent)
+        phase = setting(layer, "model_config.moe_phase.phase") or layer.moe_phase
+        if phase not in ("prefill", "decode"):
+            raise ValueError(f"moe_phase must be 'prefill' or 'decode', but is {phase!r}")
+        is_decode = phase == "decode"
+        runner = self.ep_decoder_runner if is_decode else self.ep_prefill_runner
+        if runner is not None:
+            deep_ep.begin_layer(runner, layer)
+        apply = self.apply_ep_decode if is_decode else self.apply_ep_prefill
+        return apply(layer, x, gate, topk_ids_hookfunc, shared_experts, *latent)
+
+    def apply_tp(
+        self,
+        layer: Any,
+        x: Tensor,
+        gate: Layer,
+        topk_ids_hookfunc: Hook | None = None,
+        fc1_latent_proj: Layer | None = None,
+        fc2_latent_proj: Layer | None = None,
+    ) -> Tensor:
+        """Return this rank's part of the sum. Reducing it is up to the layer or the model."""
+        hooks = topk_ids_hookfunc, None, fc1_latent_proj, fc2_latent_proj
+        return self._run(F.fused_moe, layer, x, gate, *hooks)
+
+    def apply_ep_prefill(
+        self,
+        layer: Any,
+        x: Tensor,
+        gate: Layer,
+        topk_ids_hookfunc: Hook | None = None,
+        shared_experts: Layer | None = None,
+        fc1_latent_proj: Layer | None = None,
+        fc2_latent_proj: Layer | None = None,
+    ) -> Tensor:
+        """Exchange just the routed tokens. All ranks call it together."""
+        hooks = topk_ids_hookfunc, shared_experts, fc1_latent_proj, fc2_latent_proj
+        if self._parallel is not None:
+            return self._run(self._parallel.prefill, layer, x, gate, *hooks)
+        prefill = partial(deep_ep.prefill, _ready(self.ep_prefill_runner))
+        return self._run(prefill, layer, x, gate, *hooks)
+
+    def apply_ep_decode(
+        self,
+        layer: Any,
+        x: Tensor,
+        gate: Layer,
+        topk_ids_hookfunc: Hook | None = None,
+        shared_experts: Layer | None = None,
+        fc1_latent_proj: Layer | None = None,
+        fc2_latent_proj: Layer | None = None,
+    ) -> Tensor:
+        """Exchange buffers of a fixed size, with no host sync. All ranks call it together."""
+        hooks = topk_ids_hookfunc, shared_experts, fc1_latent_proj, fc2_latent_proj
+        if self._parallel is not None:
+            decode = partial(self._parallel.decode, capacity=layer.decode_capacity)
+        else:
+            decode = partial(deep_ep.decode, _ready(self.ep_decoder_runner))
+        return self._run(decode, layer, x, gate, *hooks)
+
+    def _run(
+        self,
+        moe: Callable[[Tensor, F.PackedExperts, Tensor, Tensor], Tensor],
+        layer: Any,
+        x: Tensor,
+        gate: Layer,
+        hook: Hook | None,
+        shared_experts: Layer | None,
+        before: Layer | None,
+        after: Layer | None,
+    ) -> Tensor:
+        experts = self._packed(layer)
+        ids, weights = self._route(layer, gate(x))
+        if getattr(layer, "routed_scaling_factor_learnable", False):
+            weights = weights * layer.per_expert_scale[ids]
+        if hook is not None:
+            hook(topk_ids=ids)
+        out = moe(x if before is None else before(x), experts, ids, weights)
+        out = out if after is None else after(out)
+        return out if shared_experts is None else out + shared_experts(x)
+
+    def _route(self, layer: Any, logits: Tensor) -> tuple[Tensor, Tensor]:
+        runner = self.ep_decoder_runner or self.ep_prefill_runner
+        if runner is not None and getattr(layer, "redundant_table_manger", None) is not None:
+            ids, weights = runner.moe_select(layer, logits.astype("float32"))
+            return ids, weights
+        bias = getattr(layer, "gate_correction_bias", None)  # which ERNIE assigns late
+        if getattr(layer, "topk_method", "") != "noaux_tc":
+            # FastDeploy always normalizes these, whatever `renormalize` is, and never scales them.
+            return F.moe_route(logits, layer.top_k, correction_bias=bias)
+        return F.moe_route(
+            logits,
+            layer.top_k,
+            scoring="sigmoid",
+            correction_bias=bias,
+            n_group=max(layer.n_group, 1),
+            topk_group=max(layer.topk_group, 1),
+            renormalize=layer.renormalize,
+            routed_scaling_factor=layer.routed_scaling_factor,
+        )
+
+    def _pack(self, layer: Any, *intakes: Intake) -> F.PackedExperts:
+        gate_up, down = intakes
+        local = _local_experts(layer, down[CODES].shape[0])
+        gate, up = _matrices(gate_up, local, _GATE_UP)
+        return F.pack_experts(gate, up, *_matrices(down, local, _DOWN))
+
+
+def _ready(runner: Any) -> Any:
+    if runner is None:
+        raise RuntimeError("expert parallelism needs init_ep, in a role that has this phase")
+    return runner
+
+
+def _local_experts(layer: Any, count: int) -> range:
+    first = getattr(layer, "expert_id_offset", 0)
+    return range(first, first + count)
+
+
+def _matrices(intake: Intake, experts: range, shards: tuple[str, ...]) -> list[F.NVFP4Tensor]:
+    """Each shard of all the experts, with its own global scales."""
+    parts = [(expert, shard) for expert in experts for shard in shards]
+    intake.require_complete(parts)
+    noted = intake.global_scales
+    scales = [noted[part] for part in parts] if noted else intake[GLOBAL_SCALE].numpy()
+    by_shard = np.asarray(scales, np.float32).reshape(len(experts), -1).T
+    codes = intake[CODES]
+    rows = codes.shape[1] // len(shards)
+    return [
+        F.NVFP4Tensor(
+            codes[:, index * rows : (index + 1) * rows],
+            intake[SCALES][:, index * rows : (index + 1) * rows],
+            paddle.to_tensor(scale.copy(), place=codes.place),
+        )
+        for index, scale in enumerate(by_shard)
+    ]

@@ -1,0 +1,65 @@
+"""Which layer of a FastDeploy model holds which modules of a checkpoint.
+
+A layer is named as in a Hugging Face checkpoint: `model.layers.3.self_attn.qkv_proj`.
+"""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from paddle_moe_ops.quantization.settings import setting
+
+# The linear layers that FastDeploy uses only through their method, and the modules merged in each.
+_LINEAR = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "up_gate_proj": ("gate_proj", "up_proj"),
+    "q_b_proj": (),
+    "o_proj": (),
+    "down_proj": (),
+}
+_HOLDER = {module: layer for layer, merged in _LINEAR.items() for module in (layer, *merged)}
+_ROOT = re.compile(r"^(language_model\.)?(model|ernie|deepseek_v3)\.(language_model\.)?")
+_EXPERT = re.compile(r"(?<=\.experts)\.(\d+|\{\})\..*")
+_NUMBER = re.compile(r"(?<=^model\.layers\.)\d+")
+
+
+def is_moe(layer: Any) -> bool:
+    return hasattr(layer, "moe_intermediate_size")
+
+
+def holder_of(module: str) -> str | None:
+    """The layer that can keep a checkpoint's `module` in NVFP4, if one can."""
+    parent, _, last = _ROOT.sub("model.", module).rpartition(".")
+    if last not in _HOLDER:
+        return None
+    name = f"{parent}.{_HOLDER[last]}"
+    return _EXPERT.sub("", name)
+
+
+def name_of(layer: Any) -> str:
+    """Empty for a layer that does not say."""
+    if is_moe(layer):
+        key = getattr(layer, "weight_key_map", {}).get("down_proj_expert_weight_key", "")
+        name = _EXPERT.sub("", key)
+    else:
+        name = getattr(layer, "prefix", "")
+    # A draft model numbers its layers from 0, but the checkpoint has them after the main model's.
+    first = setting(layer, "model_config.start_layer_index") or 0
+    return _NUMBER.sub(lambda number: str(int(number[0]) + first), _ROOT.sub("model.", name))
+
+
+def is_excluded(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a name, a shell wildcard or a `re:` pattern covers any module of the layer."""
+    parent, _, last = name.rpartition(".")
+    inside = ["experts.0.down_proj"] if last == "experts" else _LINEAR.get(last, ())
+    modules = [name, *(f"{parent}.{module}" for module in inside)]
+    return any(_matches(module, pattern) for pattern in patterns for module in modules)
+
+
+def _matches(module: str, pattern: str) -> bool:
+    if pattern.startswith("re:"):
+        return re.match(pattern.removeprefix("re:"), module) is not None
+    pattern = _ROOT.sub("model.", pattern)
+    return fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*")

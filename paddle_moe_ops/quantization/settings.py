@@ -1,0 +1,43 @@
+"""FastDeploy's settings as a layer sees them, and those that packed weights cannot work with."""
+
+import os
+from functools import reduce
+from typing import Any
+
+
+def setting(layer: Any, path: str) -> Any:
+    """`layer.fd_config.<path>`, or None: outside FastDeploy, and in releases without it."""
+    return reduce(
+        lambda value, key: getattr(value, key, None), f"fd_config.{path}".split("."), layer
+    )
+
+
+def require_servable(layer: Any, *, dense: bool) -> None:
+    """Refuses at the start what would give wrong results, or fail in the middle of serving."""
+
+    def is_set(variable: str) -> bool:
+        return hasattr(layer, "fd_config") and bool(int(os.environ.get(variable, "0")))
+
+    conflicts = {
+        "FD_ENABLE_MODEL_LOAD_CACHE=1, which would store their private layout with no version": (
+            is_set("FD_ENABLE_MODEL_LOAD_CACHE")
+        ),
+        "FD_USE_BLOCK_WISE_CUDA_GRAPH=1, which would run every linear layer on the first one's": (
+            dense and is_set("FD_USE_BLOCK_WISE_CUDA_GRAPH")
+        ),
+        "--dynamic-load-weight, which replaces the weights of a running model": (
+            setting(layer, "load_config.dynamic_load_weight")
+        ),
+        "--load-choices dummy, whose random block scales may be negative": (
+            setting(layer, "load_config.load_choices") == "dummy"
+        ),
+        "--enable-eplb, which moves the experts of a running model": (
+            not dense and setting(layer, "eplb_config.enable_eplb")
+        ),
+        "--use-internode-ll-two-stage, which sends activations as FP8": (
+            not dense and setting(layer, "parallel_config.use_internode_ll_two_stage")
+        ),
+    }
+    for conflict, applies in conflicts.items():
+        if applies:
+            raise ValueError(f"packed NVFP4 weights cannot be used with {conflict}")
