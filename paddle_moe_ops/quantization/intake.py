@@ -91,7 +91,8 @@ class Intake:
                 self._note_global_scale(tensor, part)
             return
         if self._from_floats:
-            tensor = paddle.to_tensor(tensor, place=paddle.device.get_device())
+            tensor = tensor if paddle.is_tensor(tensor) else paddle.to_tensor(tensor)
+            tensor = tensor._copy_to(paddle.framework._current_expected_place(), True)
             tensor = tensor.transpose([1, 0]) if self._transposed else tensor
         rows = tensor.shape[0] // len(parts)
         for index, part in enumerate(parts):

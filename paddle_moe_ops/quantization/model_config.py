@@ -6,6 +6,7 @@ from typing import Any
 from paddle_moe_ops.checkpoint.config import language_model, section
 from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG, Format
+from paddle_moe_ops.quantization.contents import find_shards
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +40,10 @@ def respell(model_config: Any) -> None:
         model_config.moe_num_experts = model_config.moe_num_experts or model_config.num_experts
     if "n_routed_experts" in config and "topk_method" not in config:
         model_config.topk_method = "noaux_tc"
+    if "moe_num_experts" in config and "moe_use_aux_free" not in config:
+        # Without it ERNIE has no correction bias, and passes over the checkpoint's.
+        names = find_shards(model_config.model) or ()
+        model_config.moe_use_aux_free = any(".moe_statics." in name for name in names)
 
     rope = section(config.get("rope_parameters"), "rope_parameters of config.json")
     for key in ("rope_theta", "partial_rotary_factor"):

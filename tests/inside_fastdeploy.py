@@ -1,0 +1,573 @@
+"""Whole models through FastDeploy's own code. test_fastdeploy.py starts this, and so can you:
+
+FASTDEPLOY_SRC=<tree> python -m pytest tests/inside_fastdeploy.py
+"""
+
+import copy
+import inspect
+import json
+import re
+import sys
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import fastdeploy_worker as worker
+
+# isort: split
+import numpy as np
+import paddle
+import pytest
+import reference
+from deep_ep_buffer import Buffer
+from fastdeploy.model_executor import load_weight_utils, utils
+from fastdeploy.model_executor.layers import quantization
+from fastdeploy.model_executor.layers.linear import LinearBase
+from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMethodBase
+from fastdeploy.model_executor.layers.quantization import fp8_utils
+from files import WEIGHTS, altered, edit, expected_of, write_tensors
+from reference_quantizer import quantize
+from tensors import assert_close, captured, floats, overwrite, rounded, tensor
+from whole_models import BF16, experts_of, matrix_of, put_matrix, tensors_of, whole_model
+
+from paddle_moe_ops import functional as F
+from paddle_moe_ops.checkpoint import CheckpointError, quantize_checkpoint
+from paddle_moe_ops.quantization import NVFP4Config, NVFP4LinearMethod, NVFP4MoEMethod, wrappers
+
+QWEN, SPLIT = "qwen3_moe_modelopt", "qwen3_moe_modelopt_i192_split"
+DEEPSEEK, GLM, ERNIE = "deepseek_v3_modelopt", "glm4_moe_modelopt", "ernie4_5_moe_modelopt"
+MERGED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
+    "up_gate_proj": ["gate_proj", "up_proj"],
+}
+# The models round to bfloat16 between the shared expert's steps, and again after adding it.
+BLOCK_TOLERANCE = 0.008
+
+
+@pytest.fixture(autouse=True)
+def stand_in_for_deep_ep(monkeypatch):
+    module = SimpleNamespace(Buffer=Buffer)
+    monkeypatch.setattr(paddle.distributed.communication, "deep_ep", module, raising=False)
+
+
+def block_of(model, number):
+    return (model.ernie if hasattr(model, "ernie") else model.model).layers[number].mlp
+
+
+def run_block(models, name, key="out"):
+    """Checks the sum over tensor-parallel `models` against transformers' result."""
+    number, expected = expected_of(name)
+    x = tensor(expected["x"], "bfloat16")
+    out = sum(floats(block_of(model, number)(x, None)) for model in models)
+    assert_close(tensor(out, "bfloat16"), expected[key], "bfloat16", tolerance=BLOCK_TOLERANCE)
+
+
+def linear_layers(model):
+    return {
+        re.sub(r"^ernie\.", "model.", name): layer
+        for name, layer in model.named_sublayers()
+        if isinstance(layer, LinearBase) and not name.endswith((".gate", "kv_b_proj"))
+    }
+
+
+def nvfp4_layers(model):
+    layers = linear_layers(model).items()
+    return {name for name, layer in layers if isinstance(layer.quant_method, NVFP4LinearMethod)}
+
+
+def modules_in(name):
+    parent, _, last = name.rpartition(".")
+    return [f"{parent}.{module}" for module in MERGED.get(last, [last])]
+
+
+def check_linear_layers(model, tensors, rank=0, ranks=1):
+    """Each against this rank's share of the checkpoint's matrices."""
+    rng = np.random.default_rng(1)
+    for name, layer in linear_layers(model).items():
+        parts = []
+        for module in modules_in(name):
+            matrix = matrix_of(tensors, module)
+            bias = tensors.get(f"{module}.bias", np.zeros(len(matrix))).astype(np.float32)
+            if module.endswith(("o_proj", "down_proj")):
+                matrix = np.split(matrix, ranks, 1)[rank]
+            elif "_a_proj" not in module:
+                is_kv = module.endswith(("k_proj", "v_proj"))
+                count = min(ranks, layer.kv_num_heads) if is_kv else ranks
+                matrix, bias = (np.split(a, count)[rank * count // ranks] for a in (matrix, bias))
+            parts.append((matrix, bias))
+        matrix, bias = map(np.concatenate, zip(*parts, strict=True))
+        x = rounded(rng.normal(size=(5, matrix.shape[1])), "bfloat16")
+        assert_close(layer(tensor(x, "bfloat16")), x @ matrix.T + bias, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        (QWEN, "modelopt"),
+        (SPLIT, "bf16"),  # only hf_quant_config.json; gate and up have different global scales
+        ("qwen3_moe_modelopt_mixed_w4a16", "fp8"),
+        ("qwen3_moe_ct", "ct"),
+        (DEEPSEEK, "modelopt"),
+        ("deepseek_v3_ct", "bf16"),  # `re:` exclusions, and no topk_method
+        (GLM, "bf16"),
+        (ERNIE, "bf16"),
+        (ERNIE, "modelopt"),  # against its exclusions
+    ],
+)
+def test_published_checkpoints(device, tmp_path, name, attention):
+    tensors = whole_model(name, tmp_path, attention)
+    model = worker.load(tmp_path)
+    assert isinstance(block_of(model, expected_of(name)[0]).experts.quant_method, NVFP4MoEMethod)
+    is_nvfp4 = attention in ("modelopt", "ct")
+    assert nvfp4_layers(model) == {n for n in linear_layers(model) if is_nvfp4 or ".mlp." in n}
+    run_block([model], name)
+    check_linear_layers(model, tensors)
+
+
+def test_merged_biases(device, tmp_path):
+    tensors = whole_model(GLM, tmp_path, "modelopt", attention_bias=True)
+    check_linear_layers(worker.load(tmp_path), tensors)
+
+
+def test_only_packed_weights_stay(device, tmp_path):
+    tensors = whole_model(QWEN, tmp_path, "modelopt")
+    model = worker.load(tmp_path)
+    held = sum(p.size * p.element_size() for p in model.parameters())
+    assert held < 1.05 * sum(array.nbytes for array in tensors.values())
+    experts = block_of(model, 0).experts
+    assert all(name.startswith("nvfp4_packed") for name, _ in experts.named_parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "settings"),
+    [(SPLIT, 4, {"num_attention_heads": 4}), (DEEPSEEK, 2, {})],  # 4 ranks share 2 KV heads
+)
+def test_tensor_parallel_shards(device, tmp_path, name, ranks, settings):
+    tensors = whole_model(name, tmp_path, "modelopt", **settings)
+    models = [worker.load(tmp_path, tp=ranks, rank=rank) for rank in range(ranks)]
+    run_block(models, name)
+    for rank, model in enumerate(models):
+        check_linear_layers(model, tensors, rank, ranks)
+
+
+def test_pre_sharded_weights(device, tmp_path):
+    tensors = whole_model("qwen3_moe_ct", tmp_path, "bf16")
+    (tmp_path / WEIGHTS).unlink()
+    for rank in range(2):
+        share = {
+            name: np.split(array, 2, int("down_proj" in name))[rank] if array.ndim == 2 else array
+            for name, array in tensors.items()
+            if ".experts." in name
+        }
+        (tmp_path / f"rank{rank}").mkdir()
+        router = {name: array for name, array in tensors.items() if ".gate." in name}
+        kept = {name: np.zeros_like(a) for name, a in tensors.items() if "layernorm" in name}
+        for module, shape in {
+            "q": (128, 256),
+            "k": (128, 256),
+            "v": (128, 256),
+            "o": (256, 128),
+        }.items():
+            kept[f"model.layers.0.self_attn.{module}_proj.weight"] = np.zeros(shape, BF16)
+        write_tensors(tmp_path / f"rank{rank}" / WEIGHTS, share | router | kept)
+    run_block([worker.load(tmp_path, tp=2, rank=rank) for rank in range(2)], "qwen3_moe_ct")
+
+
+def test_a_split_inside_a_block_is_refused(cpu, tmp_path):
+    whole_model(GLM, tmp_path)
+    with pytest.raises(ValueError, match=r"0.mlp.down_proj has input_size 40 on this rank"):
+        worker.load(tmp_path, tp=2)
+
+
+def test_layers_that_need_floats_get_them(device, tmp_path):
+    """The head, the router, kv_b_proj, and a merged layer of which only a part is NVFP4."""
+    whole_model(DEEPSEEK, tmp_path, "modelopt")
+    rng, attention = np.random.default_rng(2), "model.layers.1.self_attn"
+    with altered(tmp_path) as tensors:
+        put_matrix(tensors, "lm_head", (64, 256), "modelopt", rng)
+        put_matrix(tensors, "model.layers.1.mlp.gate", (16, 256), "ct", rng)
+        put_matrix(tensors, f"{attention}.q_a_proj", (32, 256), "bf16", rng)
+    model = worker.load(tmp_path)
+    assert linear_layers(model).keys() - nvfp4_layers(model) == {f"{attention}.qkv_a_proj_with_mqa"}
+    check_linear_layers(model, tensors)
+    heads = matrix_of(tensors, f"{attention}.kv_b_proj").reshape(2, 256, 32)
+    absorbed = model.model.layers[1].self_attn.kv_b_proj_bmm
+    for held, matrix in [
+        (model.lm_head.linear.weight, matrix_of(tensors, "lm_head").T),
+        (block_of(model, 1).gate.weight, matrix_of(tensors, "model.layers.1.mlp.gate").T),
+        (absorbed.k_b_proj_weight, heads[:, :128]),
+        (absorbed.v_b_proj_weight, heads[:, 128:].swapaxes(1, 2)),
+    ]:
+        np.testing.assert_allclose(floats(held), matrix, rtol=2**-8)
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("experts.5.up_proj.weight", r"experts.5.up_proj.weight is missing"),
+        ("experts.5.up_proj.weight_scale", r"lacks weight_scale of .*experts \(expert 5, up\)$"),
+        ("experts.0.down_proj.weight_scale_2", r"lacks weight_scale_2 of .*\(expert 0, down\)"),
+        ("experts.7.*", r"lacks weight of .*experts \(expert 7, gate\), and 5 more"),
+        ("experts.*", r"up_gate_proj_weight of model.layers.0.mlp.experts .* not set"),
+        ("k_proj.*", r"lacks weight of model.layers.0.self_attn.qkv_proj \(k\)"),
+    ],
+)
+def test_missing_tensors_are_named(cpu, tmp_path, lost, message):
+    whole_model(SPLIT, tmp_path, "modelopt")
+    with altered(tmp_path) as tensors:
+        for name in [name for name in tensors if re.search(f"{lost}$", name)]:
+            del tensors[name]
+    with pytest.raises(CheckpointError, match=message):
+        worker.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("weight_scale_2", np.float32("nan"), r"weight_scale_2 of .*\(expert 1, up\) is nan"),
+        ("weight_scale", np.full((192, 8), 0x7F, np.uint8), r"layers.0.mlp.experts: .*NaN"),
+        ("weight_scale", np.ones((192, 8), np.float32), "must be float8_e4m3fn, but is float32"),
+        ("pre_quant_scale", np.ones(128, np.float32), "NVFP4_AWQ"),
+    ],
+)
+def test_bad_tensors_are_named(cpu, tmp_path, name, value, message):
+    whole_model(SPLIT, tmp_path)
+    with altered(tmp_path) as tensors:
+        tensors[f"model.layers.0.mlp.experts.1.up_proj.{name}"] = np.asarray(value)
+    with pytest.raises(CheckpointError, match=message):
+        worker.load(tmp_path)
+
+
+def test_block_scales_stored_as_bytes(device, tmp_path):
+    whole_model(SPLIT, tmp_path)
+    with altered(tmp_path) as tensors:
+        tensors |= {n: t.view(np.uint8) for n, t in tensors.items() if n.endswith("weight_scale")}
+    run_block([worker.load(tmp_path)], SPLIT)
+
+
+def test_rope_parameters(cpu, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 64}
+    rope = {"rope_theta": 5e6, "partial_rotary_factor": 0.5} | yarn
+    whole_model(DEEPSEEK, tmp_path, rope_parameters=rope)
+    model = worker.load(tmp_path)
+    attention = model.model.layers[0].self_attn
+    assert (attention.rope_theta, attention.rope_scaling_factor) == (5e6, 40)
+    assert model.fd_config.model_config.partial_rotary_factor == 0.5
+
+
+def test_a_quantized_kv_cache_is_mentioned(cpu, tmp_path, caplog):
+    whole_model(SPLIT, tmp_path)
+    worker.configure(tmp_path)
+    assert "KV cache" not in caplog.text
+    settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}
+    edit(tmp_path / "hf_quant_config.json", quantization=settings)
+    worker.configure(tmp_path)
+    assert "the cache stays 16-bit" in caplog.text
+
+
+def test_weights_survive_defragmenting(device, tmp_path):
+    whole_model(DEEPSEEK, tmp_path, "modelopt")
+    model = worker.load(tmp_path)
+    for parameter in model.parameters():
+        if parameter._is_initialized():
+            utils._move_param(parameter, paddle.CPUPlace())
+    utils._reload_model(model)
+    run_block([model], DEEPSEEK)
+
+    # The kernels read wherever the parameters now are: given zeros elsewhere, they give zeros.
+    block = block_of(model, 1)
+    for name, parameter in block.experts.named_parameters():
+        if name.startswith("nvfp4_packed"):
+            tensor(np.zeros_like(parameter.numpy()))._share_underline_tensor_to(parameter)
+    assert not floats(block.experts(tensor(np.ones((3, 256)), "bfloat16"), block.gate)).any()
+
+
+def test_glms_16_bit_draft_layer(device, tmp_path):
+    """It is layer 2 in the files. FastDeploy calls it layer 0, which in the files is NVFP4."""
+    tensors = whole_model(GLM, tmp_path, "modelopt")
+    draft = {
+        re.sub(r"layers\.1", "layers.2", name): array
+        for name, array in tensors.items()
+        if "layers.1" in name and "_proj" not in name
+    }
+    for module in {n.rpartition(".")[0] for n in tensors if "layers.1" in n and "_proj" in n}:
+        weight = matrix_of(tensors, module).astype(BF16)
+        draft[f"{module.replace('layers.1', 'layers.2')}.weight"] = weight
+    write_tensors(tmp_path / WEIGHTS, tensors | draft)
+    main = worker.load(tmp_path)
+    whole = copy.deepcopy(main.fd_config)
+    whole.model_config.architectures = ["Glm4MTPForCausalLM"]
+    whole.model_config.start_layer_index, whole.model_config.num_hidden_layers = 2, 1
+    whole.speculative_config.sharing_model = main
+    layer = worker.build(whole).model.layers["0"].mtp_block
+    assert not nvfp4_layers(layer)
+    assert not isinstance(layer.mlp.experts.quant_method, NVFP4MoEMethod)
+    expected = matrix_of(draft, "model.layers.2.self_attn.o_proj").T
+    np.testing.assert_array_equal(floats(layer.self_attn.o_proj.weight), expected)
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "message"),
+    [
+        ("FD_USE_BLOCK_WISE_CUDA_GRAPH", {}, "FD_USE_BLOCK_WISE_CUDA_GRAPH=1"),
+        ("FD_ENABLE_MODEL_LOAD_CACHE", {}, "FD_ENABLE_MODEL_LOAD_CACHE=1"),
+        (None, {"enable_eplb": True}, "--enable-eplb"),
+        (None, {"use_internode_ll_two_stage": True}, "--use-internode-ll-two-stage"),
+    ],
+)
+def test_settings_that_are_refused(cpu, tmp_path, monkeypatch, variable, flags, message):
+    whole_model(SPLIT, tmp_path, "modelopt")
+    if variable:
+        monkeypatch.setenv(variable, "1")
+    with pytest.raises(ValueError, match=f"cannot be used with {message}"):
+        worker.load(tmp_path, **flags)
+
+
+def through_nvfp4(matrix):
+    return quantize(matrix).decode()
+
+
+def as_paddle_format(folder):
+    """Like ERNIE's own checkpoints: `[K, N]`, with merged matrices."""
+    with altered(folder) as tensors:
+        for name in [
+            name for name in tensors if name.endswith(("q_proj.weight", "gate_proj.weight"))
+        ]:
+            merged = re.sub(r"q_proj", "qkv_proj", name).replace("gate_proj", "up_gate_proj")
+            parts = modules_in(merged.removesuffix(".weight"))
+            tensors[merged] = np.vstack([tensors.pop(f"{part}.weight") for part in parts])
+        for name in list(tensors):
+            array = tensors.pop(name)
+            is_linear = name.endswith(("proj.weight", "gate.weight"))
+            tensors[name.replace("model.", "ernie.")] = array.T if is_linear else array
+    config = json.loads((folder / "config.json").read_text())
+    del config["transformers_version"]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("paddle_format", [False, True])
+def test_quantizing_experts_on_load(device, tmp_path, paddle_format, ranks):
+    name = "ernie4_5_moe_bf16"
+    tensors = whole_model(name, tmp_path)
+    if paddle_format:
+        as_paddle_format(tmp_path)
+    models = [worker.load(tmp_path, "nvfp4", tp=ranks, rank=rank) for rank in range(ranks)]
+    assert models[0].fd_config.model_config.model_format == ("paddle" if paddle_format else "torch")
+    assert not nvfp4_layers(models[0])
+    check_linear_layers(models[0], tensors, 0, ranks)
+
+    # ModelOpt quantized the shared expert too, so its part is exchanged for the exact one.
+    _, expected = expected_of(name)
+    x, stem = expected["x"], "model.layers.1.mlp.shared_experts"
+    exact = [matrix_of(tensors, f"{stem}.{role}_proj") for role in ("gate", "up", "down")]
+
+    def shared(gate, up, down):
+        return reference.activate("silu", x @ gate.T, x @ up.T) @ down.T
+
+    target = expected["out_nvfp4"] + shared(*exact) - shared(*map(through_nvfp4, exact))
+    out = sum(floats(block_of(model, 1)(tensor(x, "bfloat16"), None)) for model in models)
+    assert_close(tensor(out, "bfloat16"), target, "bfloat16", tolerance=BLOCK_TOLERANCE)
+
+
+def test_quantizing_dense_layers_on_load(device, tmp_path):
+    name = "ernie4_5_moe_bf16"
+    tensors = whole_model(name, tmp_path)
+    flag = {"quantization": "nvfp4", "quantize_dense": True, "ignore": ["*.0.self_attn.k_proj"]}
+    model = worker.load(tmp_path, flag)
+    exact = linear_layers(model).keys() - nvfp4_layers(model)
+    assert exact == {"model.layers.0.self_attn.qkv_proj"}
+    run_block([model], name, "out_nvfp4")
+    for module in (module for layer in nvfp4_layers(model) for module in modules_in(layer)):
+        tensors[f"{module}.weight"] = through_nvfp4(matrix_of(tensors, module))
+    check_linear_layers(model, tensors)
+
+
+def test_quantizing_a_transformers_5_checkpoint_on_load(cpu, tmp_path):
+    tensors = whole_model("qwen3_moe_bf16", tmp_path, rope_parameters={"rope_theta": 1e6})
+    model = worker.load(tmp_path, "nvfp4")
+    assert model.fd_config.model_config.rope_theta == 1e6
+    down = F.nvfp4_dequantize(block_of(model, 0).experts.nvfp4_packed.unpack()[2]).numpy()
+    expected = through_nvfp4(matrix_of(tensors, "model.layers.0.mlp.experts.5.down_proj"))
+    np.testing.assert_allclose(down[5], expected, rtol=1e-6)
+
+
+def test_the_output_of_quantize(device, tmp_path):
+    name = "ernie4_5_moe_bf16"
+    whole_model(name, tmp_path / "floats")
+    quantize_checkpoint(tmp_path / "floats", tmp_path / "nvfp4")
+    tensors, model = tensors_of(tmp_path / "nvfp4"), worker.load(tmp_path / "nvfp4")
+    assert nvfp4_layers(model) == {name for name in linear_layers(model) if "shared" in name}
+    check_linear_layers(model, tensors)
+    x, block, prefix = expected_of(name)[1]["x"], block_of(model, 1), "model.layers.1.mlp"
+    bias = tensors[f"{prefix}.moe_statics.e_score_correction_bias"]
+    ids, scores = reference.route(
+        x @ matrix_of(tensors, f"{prefix}.gate").T, 2, "softmax", bias, 1, 1
+    )
+    routed = reference.moe(x, experts_of(tensors, prefix, 4), ids, scores / scores.sum(1)[:, None])
+    assert_close(block.experts(tensor(x, "bfloat16"), block.gate), routed, "bfloat16")
+
+
+def test_other_checkpoints_are_left_alone(cpu, tmp_path):
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignore": ["lm_head"]}
+    whole_model("qwen3_moe_bf16", tmp_path, "fp8", quantization_config=fp8)
+    config = worker.config.ModelConfig({"model": str(tmp_path)})
+    assert config.quantization_config == fp8
+    assert not hasattr(config, "num_experts")
+    iterator = load_weight_utils.get_weight_iterator
+    assert iterator(str(tmp_path)).gi_code is iterator.__wrapped__(str(tmp_path)).gi_code
+
+
+def test_other_methods_are_left_alone(monkeypatch):
+    monkeypatch.setattr(fp8_utils, "deep_gemm", Mock())  # which importing them asks for
+    assert quantization.get_quantization_config("modelopt_fp4") is NVFP4Config
+    assert quantization.get_quantization_config("wint8").__name__ == "WINT8Config"
+    with pytest.raises(ValueError, match="Invalid quantization method"):
+        quantization.get_quantization_config("nvfp5")
+    mixed = sys.modules[f"{quantization.__name__}.mix_quant"]
+    assert mixed.get_quantization_config("modelopt_fp4") is NVFP4Config
+
+
+def test_wrappers_check_what_they_wrap(monkeypatch):
+    installed = quantization.get_quantization_config
+    wrappers.install()
+    assert quantization.get_quantization_config is installed
+    monkeypatch.setattr(load_weight_utils, "get_weight_iterator", lambda files: files)
+    with pytest.raises(RuntimeError, match=r"get_weight_iterator\(model_path\).*have changed"):
+        wrappers.install()
+    monkeypatch.delattr(load_weight_utils, "get_weight_iterator")
+    with pytest.raises(RuntimeError, match="no attribute 'get_weight_iterator'"):
+        wrappers.install()
+
+
+@pytest.mark.parametrize("name", ["apply", "apply_tp", "apply_ep_prefill", "apply_ep_decode"])
+def test_signatures(name):
+    theirs, ours = (
+        list(inspect.signature(getattr(cls, name)).parameters)
+        for cls in (MoEMethodBase, NVFP4MoEMethod)
+    )
+    assert [parameter for parameter in ours if parameter in theirs] == theirs
+
+
+def expert_parallel(folder, ranks, phase):
+    """Each rank's block, with room for 32 tokens."""
+    whole_model(DEEPSEEK, folder, num_max_dispatch_tokens_per_rank=32, moe_layer_start_index=1)
+    models = [worker.load(folder, ep=ranks, rank=rank) for rank in range(ranks)]
+    for model in models:
+        model.fd_config.model_config.moe_phase.phase = phase
+    return [block_of(model, 1) for model in models]
+
+
+@pytest.mark.parametrize(("phase", "padding"), [("prefill", 0), ("prefill", 7), ("decode", 0)])
+def test_expert_parallel(device, tmp_path, monkeypatch, phase, padding):
+    blocks = expert_parallel(tmp_path, 4, phase)
+    monkeypatch.setattr(Buffer, "padding", padding)
+    monkeypatch.setattr(Buffer, "cleanings", 0)
+    yields = []
+    overlap = SimpleNamespace(let_another_thread_run=lambda: yields.append(Buffer.rank))
+    monkeypatch.setitem(sys.modules, "fastdeploy.worker.tbo", overlap)
+    expected = expected_of(DEEPSEEK)[1]
+    # An idle rank. Then a single token, which leaves ranks with nothing to receive.
+    for shares in ([(0, 5), (5, 5), (5, 6), (6, 16)], [(0, 0), (0, 0), (3, 4), (0, 0)]):
+        inputs = [tensor(expected["x"][slice(*share)], "bfloat16") for share in shares]
+        calls = [partial(b.experts, x, b.gate) for b, x in zip(blocks, inputs, strict=True)]
+        for out, share in zip(Buffer.together(calls, 4), shares, strict=True):
+            target = expected["routed_out"][slice(*share)]
+            assert out.shape == list(target.shape)
+            if len(target):
+                assert_close(out, target, "bfloat16")
+    steps = 2 * 3 * 4
+    assert (Buffer.cleanings, len(yields)) == (steps, 2 * steps if phase == "prefill" else 0)
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_expert_parallel_hook_and_shared_experts(device, tmp_path, phase):
+    blocks, expected, seen = expert_parallel(tmp_path, 4, phase), expected_of(DEEPSEEK)[1], []
+    x = tensor(expected["x"][:16], "bfloat16")
+
+    def call(block):
+        return block.experts.quant_method.apply(
+            block.experts,
+            x,
+            block.gate,
+            topk_ids_hookfunc=lambda topk_ids: seen.append(topk_ids.numpy()),
+            shared_experts=block.shared_experts,
+        )
+
+    for out in Buffer.together([partial(call, block) for block in blocks], 4):
+        assert_close(out, expected["out"][:16], "bfloat16", tolerance=BLOCK_TOLERANCE)
+    np.testing.assert_array_equal(np.sort(seen[-1]), expected["topk_ids"][:16])
+
+
+def stand_in_gate(block):
+    """FastDeploy's is one of Paddle's own operators, which not every runtime can capture."""
+    weight = tensor(np.ascontiguousarray(floats(block.gate.weight).T))
+    return lambda x: F.router_logits(x, weight)
+
+
+def test_gpu_graph_of_a_tensor_parallel_rank(gpu, tmp_path):
+    tensors = whole_model(DEEPSEEK, tmp_path)
+    expected, total = expected_of(DEEPSEEK)[1], 0
+    for rank in range(2):
+        block = block_of(worker.load(tmp_path, tp=2, rank=rank), 1)
+        x, gate = tensor(np.zeros_like(expected["x"]), "bfloat16"), stand_in_gate(block)
+
+        def work(block=block, x=x, gate=gate):
+            return block.experts(x, gate), block.shared_experts.up_gate_proj(x)
+
+        with captured(work) as replay:
+            overwrite(x, tensor(expected["x"], "bfloat16"))
+            routed, projected = replay()
+            total += floats(routed)
+            modules = modules_in("model.layers.1.mlp.shared_experts.up_gate_proj")
+            matrix = np.vstack([np.split(matrix_of(tensors, m), 2)[rank] for m in modules])
+            assert_close(projected, expected["x"] @ matrix.T, "bfloat16")
+    assert_close(tensor(total, "bfloat16"), expected["routed_out"], "bfloat16")
+
+
+class Stop(Exception):
+    """Ends a stretch of work, and carries its result."""
+
+
+def until_stopped(work):
+    with pytest.raises(Stop) as stop:
+        work()
+    return stop.value.args[0]
+
+
+def stop_at_hook(topk_ids):
+    raise Stop(topk_ids)
+
+
+def test_gpu_graphs_of_decode(gpu, tmp_path, monkeypatch):
+    """From the input to the hook, and from the dispatch to the combine."""
+    block, expected = expert_parallel(tmp_path, 4, "decode")[1], expected_of(DEEPSEEK)[1]
+    layer, gate = block.experts, stand_in_gate(block)
+    x = tensor(np.zeros_like(expected["x"]), "bfloat16")
+    step = partial(layer.quant_method.apply, layer, x, gate)
+    with captured(partial(until_stopped, partial(step, stop_at_hook))) as replay:
+        overwrite(x, tensor(expected["x"], "bfloat16"))
+        np.testing.assert_array_equal(np.sort(replay().numpy()), expected["topk_ids"])
+
+    def combine(_, out, *__, **___):
+        raise Stop(out)
+
+    rows, counts = tensor(np.zeros((4, 128, 256)), "bfloat16"), tensor(np.zeros(4, np.int32))
+    received = rows, counts, (None,) * 4, None, None
+    monkeypatch.setattr(Buffer, "low_latency_dispatch", lambda *_, **__: received)
+    monkeypatch.setattr(Buffer, "low_latency_combine", combine)
+    # Between the two stretches lies a cast by Paddle, for DeepEP, whose result is not used here.
+    monkeypatch.setattr(paddle.Tensor, "astype", lambda self, _: self)
+    experts = experts_of(tensors_of(tmp_path), "model.layers.1.mlp", 16)
+    rng = np.random.default_rng(3)
+    with captured(partial(until_stopped, step)) as replay:
+        for sizes in ([3, 0, 128, 17], [0, 1, 0, 64]):
+            used = reference.mask(sizes, 128)
+            data = rounded(
+                np.where(used[..., None], rng.normal(size=rows.shape), np.nan), "bfloat16"
+            )
+            overwrite(rows, tensor(data, "bfloat16"))
+            overwrite(counts, tensor(np.array(sizes, np.int32)))
+            target = reference.masked(lambda r, e: reference.expert(r, experts, 4 + e), data, sizes)
+            assert_close(replay(), target, "bfloat16", used)

@@ -1,0 +1,272 @@
+"""The quantization methods without FastDeploy. test_fastdeploy.py has them inside it."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+import reference
+from files import CHECKPOINTS, WEIGHTS, write_tensors
+from plain_layers import fill, layer_with, loaded_moe, unloaded_moe
+from tensors import HALF_TYPES, assert_close, captured, floats, overwrite, rounded, tensor
+from test_distributed import launch
+from whole_models import FP8
+
+from paddle_moe_ops import functional as F
+from paddle_moe_ops.checkpoint import CheckpointError
+from paddle_moe_ops.quantization import NVFP4Config
+from paddle_moe_ops.quantization.contents import Contents, find_shards
+
+pytestmark = pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's float8")
+E, H, I, K = 8, 80, 48, 3  # noqa: E741
+NOAUX = {"topk_method": "noaux_tc", "renormalize": True, "routed_scaling_factor": 2.5}
+
+
+def problem(tokens=11):
+    rng = np.random.default_rng(0)
+    x = rounded(rng.normal(size=(tokens, H)), "bfloat16")
+    router = rng.normal(scale=0.2, size=(E, H)).astype("f")
+    weight = tensor(router)
+    return (
+        x,
+        x @ router.T,
+        lambda x: F.router_logits(x, weight),
+        reference.random_experts(rng, E, H, I),
+    )
+
+
+def softmax_routing(logits, bias=0):
+    ids, scores = reference.route(logits, K, "softmax", bias, 1, 1)
+    return ids, scores / scores.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_softmax_routing_is_always_normalized_and_never_scaled(device, dtype):
+    x, logits, gate, experts = problem()
+    layer, method = loaded_moe(experts, top_k=K, renormalize=False, routed_scaling_factor=3.0)
+    bias = np.linspace(0, 0.3, E, dtype="f")[None]
+    layer.gate_correction_bias = tensor(bias)
+    expected = reference.moe(x, experts, *softmax_routing(logits, bias))
+    assert_close(method.apply(layer, tensor(x, dtype), gate), expected, dtype)
+    assert method.apply(layer, tensor(x[:0], dtype), gate).shape == [0, H]
+
+
+@pytest.mark.parametrize(("n_group", "topk_group", "renormalize"), [(4, 2, True), (-1, -1, False)])
+def test_noaux_tc_routing(device, n_group, topk_group, renormalize):
+    x, logits, gate, experts = problem()
+    bias, seen = np.linspace(-0.2, 0.2, E, dtype="f")[None], []
+    groups = {"n_group": n_group, "topk_group": topk_group, "renormalize": renormalize}
+    layer, method = loaded_moe(
+        experts, top_k=K, gate_correction_bias=tensor(bias), **NOAUX | groups
+    )
+    out = method.apply(layer, tensor(x, "bfloat16"), gate, lambda topk_ids: seen.append(topk_ids))
+    ids, scores = reference.route(logits, K, "sigmoid", bias, max(n_group, 1), max(topk_group, 1))
+    weights = 2.5 * scores / (scores.sum(1, keepdims=True) if renormalize else 1)
+    assert_close(out, reference.moe(x, experts, ids, weights), "bfloat16")
+    np.testing.assert_array_equal(seen[0].numpy(), ids)
+
+
+def test_latent_projections_and_learnt_scales(cpu):
+    _, logits, _, experts = problem()
+    rng = np.random.default_rng(1)
+    wide, before, after = (rng.normal(size=s).astype("f") for s in [(11, 7), (7, H), (H, 7)])
+    scale = rng.uniform(0.5, 2, E).astype("f")
+    layer, method = loaded_moe(
+        experts, top_k=K, routed_scaling_factor_learnable=True, per_expert_scale=tensor(scale)
+    )
+
+    def gate(x):
+        np.testing.assert_array_equal(x.numpy(), wide)
+        return tensor(logits)
+
+    projections = (lambda x: x @ tensor(before)), (lambda x: x @ tensor(after))
+    out = method.apply(layer, tensor(wide), gate, None, None, *projections)
+    ids, weights = softmax_routing(logits)
+    expected = reference.moe(wide @ before, experts, ids, weights * scale[ids]) @ after
+    assert_close(out, expected, "float32")
+
+
+def test_redundant_experts_are_chosen_by_the_runner(cpu):
+    x, logits, gate, experts = problem()
+    ids, weights = softmax_routing(-logits)
+    layer, method = loaded_moe(experts, top_k=K, redundant_table_manger=object())
+    method.ep_decoder_runner = SimpleNamespace(
+        moe_select=lambda *_: (tensor(ids), tensor(weights.astype("f")))
+    )
+    expected = reference.moe(x, experts, ids, weights)
+    assert_close(method.apply(layer, tensor(x), gate), expected, "float32")
+
+
+def test_linear(device):
+    rng = np.random.default_rng(0)
+    weight, bias = reference.random_weight(rng, I, H), rounded(rng.normal(size=I), "bfloat16")
+    layer = layer_with(weight_shape=[H, I], with_bias=True, bias=tensor(bias, "bfloat16"))
+    method = NVFP4Config().get_quant_method(layer)
+    method.create_weights(layer)
+    fill(layer, "", weight.codes, weight.scales, weight.global_scale[None])
+    raw = layer.weight
+    for _ in range(2):
+        method.process_weights_after_loading(layer)
+    assert not raw._is_initialized()
+    x = rounded(rng.normal(size=(2, 3, H)), "bfloat16")
+    assert_close(
+        method.apply(layer, tensor(x, "bfloat16")), x @ weight.decode().T + bias, "bfloat16"
+    )
+
+
+def test_graph(gpu):
+    x, logits, gate, experts = problem()
+    bias = np.linspace(-0.2, 0.2, E, dtype="f")[None]
+    attributes = NOAUX | {"n_group": 4, "topk_group": 2, "gate_correction_bias": tensor(bias)}
+    layer, method = loaded_moe(experts, top_k=K, **attributes)
+    source = tensor(np.zeros_like(x), "bfloat16")
+    with captured(lambda: method.apply(layer, source, gate)) as replay:
+        overwrite(source, tensor(x, "bfloat16"))
+        ids, scores = reference.route(logits, K, "sigmoid", bias, 4, 2)
+        expected = reference.moe(x, experts, ids, 2.5 * scores / scores.sum(1, keepdims=True))
+        assert_close(replay(), expected, "bfloat16")
+
+
+def test_static_graph(cpu):
+    """As under FastDeploy's graph_opt_level 1, which allows no break in the graph."""
+    x, logits, _, experts = problem()
+    layer, method = loaded_moe(experts, top_k=K)
+
+    @paddle.jit.to_static(full_graph=True, backend=None)
+    def traced(x, logits):
+        return method.apply(layer, x, lambda _: logits)
+
+    expected = reference.moe(x, experts, *softmax_routing(logits))
+    assert_close(traced(tensor(x), tensor(logits)), expected, "float32")
+
+
+def test_expert_parallel_on_paddles_collectives(tmp_path):
+    launch("ranks_quantization.py", 2, tmp_path)
+
+
+def test_misuse_is_named(cpu):
+    layer, method = unloaded_moe(E, H, I, top_k=K)
+    with pytest.raises(RuntimeError, match="needs process_weights_after_loading"):
+        method.apply(layer, None, None)
+    with pytest.raises(CheckpointError, match=r"up_gate_proj_weight of Layer .* not set"):
+        method.process_weights_after_loading(layer)
+    with pytest.raises(NotImplementedError, match="--load-choices default_v1"):
+        method.process_prequanted_weights(layer, {}, False)
+    with pytest.raises(RuntimeError, match="needs init_ep"):
+        method.apply_ep_decode(layer, None, None)
+    with pytest.raises(ValueError, match="needs an ep_group"):
+        unloaded_moe(E, H, I, ep_size=2)
+    with pytest.raises(ValueError, match="moe_intermediate_size 24 on this rank"):
+        unloaded_moe(E, H, 24)
+    with pytest.raises(ValueError, match="but got the activation 'swigluoai'"):
+        unloaded_moe(E, H, I, activation="swigluoai")
+    with pytest.raises(ValueError, match="but got biases"):
+        unloaded_moe(E, H, I, with_bias=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"dynamic_load_weight": True}, "--dynamic-load-weight"),
+        ({"load_choices": "dummy"}, "dummy"),
+    ],
+)
+def test_loaders_that_are_refused(cpu, settings, message):
+    fd_config = SimpleNamespace(load_config=SimpleNamespace(**settings))
+    with pytest.raises(ValueError, match=message):
+        unloaded_moe(E, H, I, fd_config=fd_config)
+
+
+@pytest.mark.parametrize(
+    ("config", "error", "message"),
+    [
+        ({"quant_algo": "NVFP4_AWQ"}, ValueError, "quantized as NVFP4_AWQ"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, ValueError, "group_size 32"),
+        ({"quant_algo": "NVFP4", "ignore": "lm_head"}, TypeError, "ignore must be a list"),
+        ({}, ValueError, "declares no quantization"),
+        ({"quantization": "modelopt_fp4"}, ValueError, "--quantization nvfp4 quantizes"),
+        ({"quantization": "nvfp4", "dense": True}, ValueError, r"but got \['dense'\]"),
+        ({"quantization": "nvfp4", "quantize_dense": "no"}, TypeError, "true or false"),
+    ],
+)
+def test_bad_configs(config, error, message):
+    with pytest.raises(error, match=message):
+        NVFP4Config.from_config(config)
+
+
+@pytest.mark.parametrize(
+    "file", ["glm4_moe_modelopt/hf_quant_config.json", "deepseek_v3_ct/config.json"]
+)
+def test_exclusions_decide_where_there_are_no_files(file):
+    content = json.loads((CHECKPOINTS / file).read_text())
+    config = NVFP4Config.from_config(content.get("quantization_config", content))
+    prefixes = ["self_attn.qkv_proj", "mlp.gate", "mlp.shared_experts.up_gate_proj"]
+    layers = [layer_with(weight_shape=[H, H], prefix=f"ernie.layers.1.{p}") for p in prefixes]
+    assert [config.get_quant_method(layer) is not None for layer in layers] == [False, False, True]
+    assert config.name() == "modelopt_fp4"
+    assert config.get_quant_method(layer_with()) is None
+
+
+def test_experts_can_be_excluded_on_load():
+    config = NVFP4Config.from_config({"quantization": "nvfp4", "ignore": ["model.layers.1.*"]})
+    keys = [f"ernie.layers.{n}.mlp.experts.{{}}.down_proj.weight" for n in (1, 10)]
+    layers = [
+        layer_with(moe_intermediate_size=I, weight_key_map={"down_proj_expert_weight_key": key})
+        for key in keys
+    ]
+    assert [config.get_quant_method(layer) is not None for layer in layers] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "block"),
+    [
+        ("weight_scale", (), (192, 256)),
+        ("weight_scale", (192, 1), (1, 256)),
+        ("weight_scale", (2, 1, 2, 1), (128, 128)),  # ModelOpt's blocks, the last one partial
+        ("weight_scale_inv", (2, 2), (128, 128)),
+        ("weight_scale", (192, 8), (1, 32)),  # MXFP8
+    ],
+)
+def test_fp8_beside_nvfp4_is_decoded(cpu, tmp_path, name, shape, block):
+    rng = np.random.default_rng(0)
+    weight = rng.choice([code for code in range(256) if code & 127 != 127], (192, 256))
+    weight, exponents = weight.astype(np.uint8).view(FP8), rng.integers(-9, 3, shape)
+    scales = np.asarray(2.0**exponents, np.float32)
+    stored = (exponents + 127).astype(np.uint8) if block == (1, 32) else scales
+    write_tensors(tmp_path / WEIGHTS, {"a.o_proj.weight": weight, f"a.o_proj.{name}": stored})
+    tensors = [("a.o_proj.weight", tensor(weight.view(np.uint8)))]
+    ((_, decoded),) = Contents(find_shards(tmp_path)).translate(tensors)
+    spread = np.kron(scales.reshape(-(-192 // block[0]), -1), np.ones(block))[:192]
+    np.testing.assert_array_equal(floats(decoded), weight.astype(np.float32) * spread)
+
+
+def test_stacked_experts_are_refused():
+    with pytest.raises(CheckpointError, match="stacked in one tensor"):
+        Contents(find_shards(CHECKPOINTS / "gpt_oss_modelopt"))
+
+
+def test_importing_leaves_fastdeploy_alone(tmp_path):
+    (tmp_path / "fastdeploy.py").write_text("raise SystemExit('FastDeploy was imported')")
+    script = f"""if True:
+        import sys
+        sys.path[:0] = {[str(tmp_path), *sys.path]}
+        import paddle_moe_ops.fastdeploy_plugin
+        assert "paddle" not in sys.modules
+        import paddle_moe_ops.quantization
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_example_in_the_docs(cpu):
+    page = Path(__file__).parents[1] / "docs/serving.md"
+    if not page.exists():
+        pytest.skip("the docs are not beside the tests")
+    names = {}
+    exec(re.search(r"```py\n(.*?)```", page.read_text(), re.DOTALL)[1], names)
+    weight = reference.Weight(*(t.numpy() for t in vars(names["q"]).values()))
+    assert_close(names["y"], names["x"].numpy() @ weight.decode().T, "float32")
