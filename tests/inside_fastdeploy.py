@@ -28,7 +28,7 @@ from fastdeploy.model_executor.layers.quantization import fp8_utils
 from files import WEIGHTS, altered, edit, expected_of, write_tensors
 from reference_quantizer import quantize
 from tensors import assert_close, captured, floats, overwrite, rounded, tensor
-from whole_models import BF16, experts_of, matrix_of, put_matrix, tensors_of, whole_model
+from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.checkpoint import CheckpointError, quantize_checkpoint
@@ -247,8 +247,7 @@ def test_block_scales_stored_as_bytes(device, tmp_path):
 
 
 def test_rope_parameters(cpu, tmp_path):
-    yarn = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 64}
-    rope = {"rope_theta": 5e6, "partial_rotary_factor": 0.5} | yarn
+    rope = {"rope_theta": 5e6, "partial_rotary_factor": 0.5} | YARN
     whole_model(DEEPSEEK, tmp_path, rope_parameters=rope)
     model = worker.load(tmp_path)
     attention = model.model.layers[0].self_attn

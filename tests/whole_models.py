@@ -9,6 +9,7 @@ from files import CHECKPOINTS, WEIGHTS, read_tensors, write_tensors
 from reference import Weight, random_weight
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+YARN = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 64}
 
 
 def tensors_of(folder):
@@ -83,7 +84,10 @@ def whole_model(name, folder, attention="bf16", **settings):
     folder.mkdir(exist_ok=True)
     if (source / "hf_quant_config.json").exists():
         shutil.copy(source / "hf_quant_config.json", folder)
-    c = json.loads((source / "config.json").read_text()) | settings
+    c = json.loads((source / "config.json").read_text())
+    if "kv_lora_rank" in c:  # as in every published DeepSeek. FastDeploy 2.5 has no other RoPE
+        c["rope_parameters"] |= YARN
+    c |= settings
     (folder / "config.json").write_text(json.dumps(c))
 
     tensors, hidden = tensors_of(source), c["hidden_size"]

@@ -42,12 +42,20 @@ def _is_pre_sliced_weight(original: Function, model_path: str) -> bool:
     return original(model_path) and not holds_nvfp4(model_path)
 
 
+def _rename_suffixes(original: Function, fd_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """There are none to rename. In 2.5 the original raises for every method that is not FP8."""
+    if isinstance(fd_config.quant_config, NVFP4Config):
+        return lambda name, is_moe: name
+    return original(fd_config, *args, **kwargs)
+
+
 _EXECUTOR = "fastdeploy.model_executor"
 _WRAPPERS: dict[tuple[str, str], Function] = {
     (f"{_EXECUTOR}.layers.quantization", "get_quantization_config"): _get_quantization_config,
     ("fastdeploy.config", "ModelConfig.read_model_config"): _read_model_config,
     (f"{_EXECUTOR}.load_weight_utils", "get_weight_iterator"): _get_weight_iterator,
     (f"{_EXECUTOR}.utils", "is_pre_sliced_weight"): _is_pre_sliced_weight,
+    (f"{_EXECUTOR}.utils", "rename_offline_ckpt_suffix_to_fd_suffix"): _rename_suffixes,
 }
 
 
