@@ -133,7 +133,6 @@ def test_graph(gpu):
 
 
 def test_static_graph(cpu):
-    """As under FastDeploy's graph_opt_level 1, which allows no break in the graph."""
     x, logits, _, experts = problem()
     layer, method = loaded_moe(experts, top_k=K)
 
@@ -170,14 +169,15 @@ def test_misuse_is_named(cpu):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("section", "settings", "message"),
     [
-        ({"dynamic_load_weight": True}, "--dynamic-load-weight"),
-        ({"load_choices": "dummy"}, "dummy"),
+        ("load_config", {"dynamic_load_weight": True}, "--dynamic-load-weight"),
+        ("load_config", {"load_choices": "dummy"}, "--load-choices dummy"),
+        ("graph_opt_config", {"graph_opt_level": 1}, "graph_opt_level above 0"),
     ],
 )
-def test_loaders_that_are_refused(cpu, settings, message):
-    fd_config = SimpleNamespace(load_config=SimpleNamespace(**settings))
+def test_settings_that_are_refused(cpu, section, settings, message):
+    fd_config = SimpleNamespace(**{section: SimpleNamespace(**settings)})
     with pytest.raises(ValueError, match=message):
         unloaded_moe(E, H, I, fd_config=fd_config)
 

@@ -31,6 +31,9 @@ def require_servable(layer: Any, *, dense: bool) -> None:
         "--load-choices dummy, whose random block scales may be negative": (
             setting(layer, "load_config.load_choices") == "dummy"
         ),
+        "graph_opt_level above 0, whose bytecode tracer cannot follow them": (
+            setting(layer, "graph_opt_config.graph_opt_level")
+        ),
         "--enable-eplb, which moves the experts of a running model": (
             not dense and setting(layer, "eplb_config.enable_eplb")
         ),
