@@ -20,7 +20,8 @@ import paddle  # noqa: F401  (before the finder, which is for FastDeploy's impor
 
 SOURCE = Path(os.environ["FASTDEPLOY_SRC"], "fastdeploy").resolve()
 PLUGIN_GROUP = "fastdeploy.model_register_plugins"
-_REAL = {"fastdeploy", "numpy", "packaging", "paddle", "safetensors", "tqdm", "typing_extensions"}
+_REAL = {"fastdeploy", "paddle", "paddle_moe_ops", "safetensors"}
+_REAL |= {"numpy", "packaging", "tqdm", "typing_extensions", *sys.stdlib_module_names}
 _scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
 
@@ -70,7 +71,7 @@ class HollowPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, path, target=None):
         package = name.partition(".")[0]
         if package not in self.packages:
-            if path or package in _REAL or package in sys.stdlib_module_names:
+            if path or package in _REAL:
                 return None
             frame = sys._getframe(1)
             while "importlib" in frame.f_code.co_filename:
