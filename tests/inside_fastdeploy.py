@@ -152,26 +152,21 @@ def test_tensor_parallel_shards(device, tmp_path, name, ranks, settings):
 
 
 def test_pre_sharded_weights(device, tmp_path):
-    tensors = whole_model("qwen3_moe_ct", tmp_path, "bf16")
+    def share(name, array, rank):
+        if array.ndim < 2 or ".mlp.gate." in name:
+            return array
+        return np.split(array, 2, axis=int("down_proj" in name or "o_proj" in name))[rank]
+
+    tensors = whole_model("qwen3_moe_ct", tmp_path, "ct")
     (tmp_path / WEIGHTS).unlink()
     for rank in range(2):
-        share = {
-            name: np.split(array, 2, int("down_proj" in name))[rank] if array.ndim == 2 else array
-            for name, array in tensors.items()
-            if ".experts." in name
-        }
         (tmp_path / f"rank{rank}").mkdir()
-        router = {name: array for name, array in tensors.items() if ".gate." in name}
-        kept = {name: np.zeros_like(a) for name, a in tensors.items() if "layernorm" in name}
-        for module, shape in {
-            "q": (128, 256),
-            "k": (128, 256),
-            "v": (128, 256),
-            "o": (256, 128),
-        }.items():
-            kept[f"model.layers.0.self_attn.{module}_proj.weight"] = np.zeros(shape, BF16)
-        write_tensors(tmp_path / f"rank{rank}" / WEIGHTS, share | router | kept)
-    run_block([worker.load(tmp_path, tp=2, rank=rank) for rank in range(2)], "qwen3_moe_ct")
+        shares = {name: share(name, array, rank) for name, array in tensors.items()}
+        write_tensors(tmp_path / f"rank{rank}" / WEIGHTS, shares)
+    models = [worker.load(tmp_path, tp=2, rank=rank) for rank in range(2)]
+    run_block(models, "qwen3_moe_ct")
+    for rank, model in enumerate(models):
+        check_linear_layers(model, tensors, rank, 2)
 
 
 def test_a_split_inside_a_block_is_refused(cpu, tmp_path):

@@ -35,13 +35,12 @@ def matrix_of(tensors, module):
 
 def experts_of(tensors, block, count):
     """Gate, up and down, each stacked."""
-    return [
-        Weight(*map(np.stack, zip(*weights, strict=True)))
-        for role in ("gate", "up", "down")
-        for weights in [
-            [weight_of(tensors, f"{block}.experts.{e}.{role}_proj") for e in range(count)]
-        ]
-    ]
+
+    def stack(role):
+        weights = [weight_of(tensors, f"{block}.experts.{e}.{role}_proj") for e in range(count)]
+        return Weight(*map(np.stack, zip(*weights, strict=True)))
+
+    return [stack(role) for role in ("gate", "up", "down")]
 
 
 def put_matrix(tensors, module, shape, kind, rng):
