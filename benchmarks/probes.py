@@ -98,6 +98,11 @@ def time_moe(label: str, setting: Setting) -> Iterator[Row]:
 
 def time_host(call: Callable[[], object]) -> float:
     """Microseconds to queue one call, without waiting for the GPU."""
+    # The first tenths of a second after setting up are slower.
+    settled = time.perf_counter() + 0.5
+    while time.perf_counter() < settled:
+        call()
+        torch.cuda.synchronize()
     seconds = []
     for _ in range(WARM_UP + REPLAYS):
         start = time.perf_counter()

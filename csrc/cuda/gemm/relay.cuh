@@ -50,7 +50,6 @@ class Relay {
         sum += __shfl_xor_sync(kAllLanes, sum, 1), sum += __shfl_xor_sync(kAllLanes, sum, 2);
       }
     } else {
-      if (kOctets > 1 && helpers > 1) wait_for(helpers, tokens - 1);
       add(0, 1, helpers, tokens, sums);
     }
   }
@@ -69,17 +68,6 @@ class Relay {
                                                       : 2;
 
   MOE_DEVICE uint4* at(int token) const { return vectors_ + token * kQuads + threadIdx.x / 4; }
-
-  // Polling whole relays would slow the very stores that it waits for, so this polls one token.
-  MOE_DEVICE void wait_for(int helpers, int token) const {
-#pragma unroll 1
-    for (int first = 1; first <= helpers; first += 4) {
-      const int helper = first + threadIdx.x % 4;
-      while (any_blank_in_warp(
-          {ptx::load_relaxed_if(helper <= helpers, at(token) + helper * stride_)}))
-        continue;
-    }
-  }
 
   // This thread is `lane` of the `lanes` that share its tokens.
   template <int kOctets>
