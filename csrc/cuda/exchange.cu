@@ -1,21 +1,21 @@
 // The kernels around expert parallelism's exchanges. exchange.h has the work.
 #include "cuda/launch.cuh"
+#include "cuda/ptx.cuh"
 
 namespace moe::cuda {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr uint32_t kAllLanes = 0xFFFFFFFF;
-constexpr int kSortThreads = kWarp * kWarp;  // so that a lane can stand for each warp
+constexpr int kSortThreads = kWarpSize * kWarpSize;  // so that a lane can stand for each warp
 constexpr int kMoveThreads = 512;
-static_assert(kMaxTopK <= kWarp);
+static_assert(kMaxTopK <= kWarpSize);
 
 // A block for each bin, and a thread for each row of a pass. A row's position is the number of
 // visitors in earlier passes, earlier warps and earlier lanes: no atomic, so no race for the order.
 __global__ void __launch_bounds__(kSortThreads)
     sort_tokens_kernel(const __grid_constant__ SortTokensParams p) {
-  __shared__ int of_warp[kWarp];
-  const int bin = blockIdx.x, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  __shared__ int of_warp[kWarpSize];
+  const int bin = blockIdx.x, warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const Choices::Run run = p.choices.run(bin);
   int count = 0;
   for (int first = 0; first < p.rows; first += kSortThreads) {
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMoveThreads) move_kernel(const __grid_constan
 
 template <typename Params>
 void move_rows(const Params& p, Stream stream) {
-  const int threads = lesser(round_up(p.chunks, kWarp), kMoveThreads);
+  const int threads = lesser(round_up(p.chunks, kWarpSize), kMoveThreads);
   Launcher(stream).launch(move_kernel<Params>, p.rows, threads, p);
 }
 

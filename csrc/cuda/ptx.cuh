@@ -185,6 +185,8 @@ MOE_DEVICE void copy_16_if(bool wanted, uint32_t to, const void* from, bool zero
       : "memory");
 }
 
+MOE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 MOE_DEVICE uint64_t l2_policy(bool evict_first) {
   uint64_t first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
@@ -329,8 +331,8 @@ MOE_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t factors, int half) {
   uint32_t factor, product;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(factors));
   asm("mov.b32 %0, {%1, %1};" : "=r"(factor) : "h"(half ? high : low));
-  if constexpr (kIsBf16<T>)
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(pair), "r"(factor));
+  if constexpr (kIsBf16<T>)  // plus -0, as there is no mul.bf16x2 before sm_90
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(pair), "r"(factor), "r"(0x80008000));
   else
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(pair), "r"(factor));
   return product;

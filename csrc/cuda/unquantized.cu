@@ -6,11 +6,11 @@
 #include <type_traits>
 
 #include "cuda/launch.cuh"
+#include "cuda/ptx.cuh"
 
 namespace moe::cuda {
 namespace {
 
-constexpr int kLanes = 32;
 constexpr int kOctet = 8, kStepK = 4 * kOctet;  // along k: a thread's load, and a quad's
 constexpr int kFewRows = 16, kManyRows = 128;   // the two heights of a tile
 constexpr int kSortThreads = 1024;
@@ -73,14 +73,8 @@ struct alignas(16) Octet {
   __device__ uint32_t pair(int i) const {
     return values[2 * i].bits | uint32_t{values[2 * i + 1].bits} << 16;
   }
-  __device__ uint32_t wide(int i) const { return bit_cast<uint32_t>(to_float(values[i])); }
+  __device__ float wide(int i) const { return to_float(values[i]); }
 };
-
-#define MOE_MMA(shape, type, a0, a1, a2, a3, b0, b1)                         \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
 
 // A thread of quad g brings rows g (`top`) and g + 8 (`bottom`) of x, and row g of the weights.
 template <typename X, typename W>
@@ -90,29 +84,24 @@ __device__ __forceinline__ void accumulate(float (&sums)[4], const Octet<X>& top
 #pragma unroll
     for (int i = 0, j = 1; i < kOctet / 2; i += 2, j += 2) {
       const uint32_t a[4] = {top.pair(i), bottom.pair(i), top.pair(j), bottom.pair(j)};
-      if constexpr (std::is_same_v<X, bf16>)
-        MOE_MMA("m16n8k16", "bf16", a[0], a[1], a[2], a[3], w.pair(i), w.pair(j));
-      else
-        MOE_MMA("m16n8k16", "f16", a[0], a[1], a[2], a[3], w.pair(i), w.pair(j));
+      ptx::mma_m16n8k16<X>(sums, a, {w.pair(i), w.pair(j)});
     }
   } else {
     // tf32 ignores the low 13 bits. A 16-bit type has none set; a float32's take a second product.
     constexpr uint32_t kTf32 = ~0u << 13;
 #pragma unroll
     for (int i = 0, j = 1; i < kOctet; i += 2, j += 2) {
-      const uint32_t a[4] = {top.wide(i), bottom.wide(i), top.wide(j), bottom.wide(j)};
-      const auto head = [&](int at) { return w.wide(at) & (sizeof(W) == 4 ? kTf32 : ~0u); };
-      const auto tail = [&](int at) {
-        return bit_cast<uint32_t>(to_float(w.values[at]) - bit_cast<float>(head(at)));
+      const float a[4] = {top.wide(i), bottom.wide(i), top.wide(j), bottom.wide(j)};
+      const auto head = [&](int at) {
+        return sizeof(W) == 4 ? bit_cast<float>(bit_cast<uint32_t>(w.wide(at)) & kTf32)
+                              : w.wide(at);
       };
-      MOE_MMA("m16n8k8", "tf32", a[0], a[1], a[2], a[3], head(i), head(j));
+      ptx::mma_m16n8k8_tf32(sums, a, {head(i), head(j)});
       if constexpr (sizeof(W) == 4)
-        MOE_MMA("m16n8k8", "tf32", a[0], a[1], a[2], a[3], tail(i), tail(j));
+        ptx::mma_m16n8k8_tf32(sums, a, {w.wide(i) - head(i), w.wide(j) - head(j)});
     }
   }
 }
-
-#undef MOE_MMA
 
 // A warp has kM by kN fragments of 16 by 8 sums, and keeps kSteps loads of each in flight. The
 // block's warps form a square, kSide by kSide, or kSplit of those that take turns along k.
@@ -120,7 +109,7 @@ template <int M, int N, int Steps, int Side, int Split>
 struct Layout {
   static constexpr int kM = M, kN = N, kSteps = Steps, kSide = Side, kSplit = Split;
   static constexpr int kRows = 16 * kM * kSide, kSums = 8 * kN * kSide;
-  static constexpr int kThreads = kLanes * kSide * kSide * kSplit;
+  static constexpr int kThreads = kWarpSize * kSide * kSide * kSplit;
 };
 
 // Few rows wait for the weights, so many small blocks stream them. Many rows reuse them.
@@ -135,7 +124,7 @@ __global__ void __launch_bounds__(L::kThreads)
   const Tile tile = tiling.tile(blockIdx.x / blocks_per_tile, p.rows);
   if (tile.rows == 0) return;
   const int first_sum = blockIdx.x % blocks_per_tile * L::kSums;
-  const int warp = threadIdx.x / kLanes, g = threadIdx.x % kLanes / 4, c = threadIdx.x % 4;
+  const int warp = threadIdx.x / kWarpSize, g = threadIdx.x % kWarpSize / 4, c = threadIdx.x % 4;
   const int warp_n = warp % L::kSide, warp_m = warp / L::kSide % L::kSide;
   const int warp_k = warp / (L::kSide * L::kSide);
 

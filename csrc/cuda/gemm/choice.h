@@ -37,7 +37,7 @@ Extent extent_of(const Gemm& gemm) {
   return extent_of(gemm.n << gemm.gated, gemm.k, Blocking::kConsumers);
 }
 
-// The most that the host can expect.
+// What the host must expect: all ids local, all groups full. Shared experts are left out.
 inline Load expected_load(const Params& p) {
   const Routing& r = p.routing;
   const int rows = r.tokens ? r.tokens * r.routes.top_k : p.groups.total_rows();

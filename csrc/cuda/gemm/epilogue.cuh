@@ -1,6 +1,6 @@
 // What a consumer warp does with its sums. Warps finish on their own: nothing here syncs a block.
 //
-// A warp stores 64 contiguous bytes for each token (32 if gated): whole sectors, with no staging.
+// A warp stores 64 contiguous bytes for each token (32 if gated): whole sectors, from registers.
 #pragma once
 
 #include "cuda/gemm/accumulators.cuh"
@@ -49,7 +49,7 @@ class Destination {
       first_ = first + (token * gemm.out_pitch + byte);
       pitch_ = gemm.out_pitch, odd_flip_ = 0;
     }
-    // A staged row's padding gets finite numbers, which then meet weights of zero.
+    // A staged row's padding is stored too, as zeros: the next GEMM reads whole units.
     inside_ = byte < gemm.out_pitch;
   }
 
@@ -118,8 +118,9 @@ MOE_DEVICE void store_general(const Gemm& gemm, const Tile& tile, int panel,
 #pragma unroll
   for (int row = 0; row < 4; ++row) {
     const void* const bias = gemm.biases[row % 2];
-    const int column = lesser((first_row(panel) + row) >> gemm.gated, gemm.n - 1);
-    biases[row] = bias ? load_float(bias, gemm.bias_dtype, expert * gemm.n + column) : 0;
+    const int column = (first_row(panel) + row) >> gemm.gated;
+    biases[row] =
+        bias && column < gemm.n ? load_float(bias, gemm.bias_dtype, expert * gemm.n + column) : 0;
   }
   const float inverse_scale = gemm.output_scales ? 1 / gemm.output_scales[expert] : 0;
 

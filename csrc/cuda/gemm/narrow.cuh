@@ -136,8 +136,8 @@ MOE_DEVICE void load_tokens(const Params& p, NarrowShared<Blocking>& shared, con
 
 // The consumers take the census, and plan for the wide kernel if it turns out to be the faster.
 template <typename Blocking>
-MOE_DEVICE void take_census(const Params& p, NarrowShared<Blocking>& shared, const Marks& marks) {
-  const Team team{Blocking::kConsumerWarps * kWarpSize};
+MOE_DEVICE void take_census(Team team, const Params& p, NarrowShared<Blocking>& shared,
+                            const Marks& marks) {
   Census& census = shared.census;
   p.routing.mark_words ? marks.mark(team, census.counts) : census.count(team, p.groups);
   census.lay_out(p.groups, [&](int tokens) {
@@ -210,20 +210,23 @@ __global__ void __launch_bounds__(Blocking::kThreads, 1)
 
     TokenSum sum;
     if (warp < Blocking::kConsumerWarps) {
-      take_census(p, shared, marks);
+      const Team consumers{Blocking::kConsumerWarps * kWarpSize};
+      take_census(consumers, p, shared, marks);
       if (!await_census(p, shared)) return;
       if constexpr (Blocking::kHopper) ptx::grow_registers<112>();
-      if (!routing.tokens)
-        zero_leftover_rows({Blocking::kConsumerWarps * kWarpSize}, p, shared.census);
+      if (!routing.tokens) zero_leftover_rows(consumers, p, shared.census);
       consume<T>(p, shared.pipeline, warp / kPanelWarps);
       if (!routing.tokens) return;
-      if constexpr (Blocking::kHopper)
-        ptx::shrink_registers<96>(), ptx::arrive<kOfBlock>(Blocking::kThreads);
+      if constexpr (Blocking::kHopper) {
+        consumers.sync();  // setmaxnreg wants one between two uses
+        ptx::shrink_registers<96>();
+        ptx::arrive<kOfBlock>(Blocking::kThreads);
+      }
       sum = find_sum<Blocking>(routing, shared.census, marks, warp);
     } else {
       if constexpr (Blocking::kHopper) ptx::shrink_registers<32>();
       produce_by_shares(p, shared, marks, warp - Blocking::kConsumerWarps);
-      if (!routing.tokens) return;
+      if (!routing.tokens) return ptx::wait_for_copies();
       sum = find_sum<Blocking>(routing, shared.census, marks, warp);
       // Asking for registers that are not yet free would spin.
       if constexpr (Blocking::kHopper)

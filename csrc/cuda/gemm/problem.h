@@ -69,7 +69,7 @@ struct Plan {
 
 struct Params {
   Routing routing;
-  Groups groups;  // with a routing, only the size counts
+  Groups groups;  // with a routing, one for each expert, and the routes give the counts
   int chain;      // how many GEMMs
   int stages;
   int* stored_panels;  // the items' counters

@@ -94,6 +94,7 @@ __global__ void __launch_bounds__(Blocking::kThreads, 1)
     } else {
       if constexpr (Blocking::kHopper) ptx::shrink_registers<56>();
       produce_by_tickets(p, rows, pipeline, warp - Blocking::kConsumerWarps);
+      ptx::wait_for_copies();
     }
   }
 }

@@ -1,6 +1,6 @@
 // Sorts a few routes within each block, with no word between blocks: an expert has a bit for each
 // input row. A row's slot follows from the bits below its own, so all blocks agree on it, call
-// after call. A token that names an expert twice gets one slot, which the sum then reads twice.
+// after call. A row that goes to an expert twice gets one slot, which the sum then reads twice.
 #pragma once
 
 #include "cuda/gemm/census.cuh"
