@@ -60,12 +60,12 @@ Choice overruled(Choice choice, const Params& p, const Gpu& gpu) {
 }
 
 template <typename T, typename Narrow, typename Wide>
-void launch_on(const Launcher& on, const Params& problem) {
+void launch_on(const Launcher& on, Params problem) {
   const Choice choice =
       overruled<Narrow>(choose<Narrow, Wide>(problem, on.gpu()), problem, on.gpu());
+  problem.contested = choice == Choice::kContested;
   if (choice != Choice::kWide) {
     Params p = fitted<Narrow>(problem, on.gpu());
-    p.contested = choice == Choice::kContested;
     p.contest = contest_of<Narrow, Wide>(p, on.gpu());
     launch_narrow<T, Narrow>(on, p);
     if (!p.contested) return;

@@ -87,6 +87,7 @@ __global__ void __launch_bounds__(Blocking::kThreads, 1)
     __syncthreads();
     ptx::wait_for_previous_grid();
     ptx::allow_next_grid();
+    if (p.contested && uniform(__ldcg(&p.plan->tiles)) == 0) return;
 
     if (warp < Blocking::kConsumerWarps) {
       if constexpr (Blocking::kHopper) ptx::grow_registers<224>();
