@@ -1,0 +1,79 @@
+"""Runs the CUDA kernels under compute-sanitizer, and through 100,000 graph replays."""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from paddle_moe_ops._build import compiler, kernels
+
+HERE = Path(__file__).parent
+CHECKS = ["memcheck", "synccheck", "racecheck", "replays"]
+# The GPU's own kernels, then mma.sync within the least shared memory.
+ARCHITECTURES = ["", "sm_86"]
+
+
+def build(nvcc, source, library):
+    key = compiler.fingerprint([source, *sorted(HERE.glob("*.h"))], library.name)
+
+    def make(target):
+        flags = ["-std=c++17", "-O1", "-arch=sm_80", f"-ccbin={compiler.cxx()}", "-x", "cu"]
+        link = [f"-L{library.parent}", f"-l:{library.name}"]
+        compiler.run(nvcc, *flags, f"-I{compiler.CSRC}", source, *link, "-o", target)
+
+    return compiler.cached(f"{source.stem}-{key}", make)
+
+
+def outcome_of(command, settings, seconds):
+    # In a group of its own, so that a kernel that hangs does not outlive the tool that watches it.
+    with subprocess.Popen(command, env=os.environ | settings, start_new_session=True) as process:
+        try:
+            return "FAILED" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            return "TIMED OUT"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checks", nargs="*", choices=CHECKS, default=CHECKS, help="none: build")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds for each run")
+    options = parser.parse_args()
+    nvcc = compiler.nvcc() or sys.exit("nvcc was not found: put it on PATH, or set CUDA_HOME")
+    library = kernels.find_kernels()
+    cases, replays = (build(nvcc, HERE / n, library) for n in ("every_kernel.cc", "replays.cu"))
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which(
+        Path(nvcc).with_name("compute-sanitizer")
+    )
+    if not sanitizer and set(options.checks) - {"replays"}:
+        sys.exit("compute-sanitizer was not found: install it with the CUDA toolkit")
+
+    libraries = os.pathsep.join(filter(None, [str(library.parent), os.getenv("LD_LIBRARY_PATH")]))
+    results = []
+    for check in options.checks:
+        for architecture in ARCHITECTURES:
+            tool = [sanitizer, "--tool", check, "--error-exitcode", "1", "--print-limit", "20"]
+            watched = [*tool, cases, "core" if architecture else "all"]
+            settings = {
+                "LD_LIBRARY_PATH": libraries,
+                "PADDLE_MOE_OPS_FORCE_ARCH": architecture,
+                "PADDLE_MOE_OPS_FORCE_KERNEL": "",
+            }
+            name, start = f"{check} as {architecture or 'this GPU'}", time.monotonic()
+            print(f"\n== {name}", flush=True)
+            command = [replays] if check == "replays" else watched
+            outcome = outcome_of(command, settings, options.timeout)
+            results.append((name, outcome, time.monotonic() - start))
+    for name, outcome, seconds in results:
+        print(f"{name}: {outcome} in {seconds:.0f} s")
+    return any(outcome != "passed" for _, outcome, _ in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

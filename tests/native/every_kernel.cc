@@ -1,0 +1,275 @@
+// Reaches every kernel, for a sanitizer to watch. Sizes are tiny, and end inside a tile or a unit.
+// With the argument "core", only the GEMM core runs.
+#include <cstdio>
+
+#include "operands.h"
+
+namespace moe::test {
+namespace {
+
+// Says what is about to run, so that a report or a hang can be placed.
+template <typename... Args>
+void run(const char* name, void (*body)(Operands&, DType, Args...), DType dtype,
+         std::common_type_t<Args>... args) {
+  const char* const type = dtype == DType::kFloat32    ? "float32"
+                           : dtype == DType::kBFloat16 ? "bfloat16"
+                                                       : "float16";
+  std::printf("%s, %s\n", name, type);
+  std::fflush(stdout);
+  Operands operands;
+  body(operands, dtype, args...);
+}
+
+void require_groups_finite(const void* out, DType dtype, const Groups& groups,
+                           const std::vector<int32_t>& counts, int width) {
+  if (groups.layout != Groups::kMasked) return require_finite(out, dtype, groups.capacity * width);
+  const size_t slab = groups.capacity * width * size_of(dtype);
+  for (int group = 0; group < groups.size; ++group)
+    if (const int64_t rows = lesser<int64_t>(counts[group], groups.capacity); rows > 0)
+      require_finite(static_cast<const char*>(out) + group * slab, dtype, rows * width);
+}
+
+void routed_moe(Operands& o, DType dtype, int tokens, int hidden, bool extras) {
+  constexpr int kRouted = 3;
+  MoeParams p{};
+  o.fill(p, kRouted + extras, hidden, 80, extras);
+  p.routes = o.routes(tokens, 4, kRouted), p.routes.shared = extras;
+  p.dtype = dtype, p.tokens = tokens;
+  p.x = o.values(dtype, tokens * hidden), p.out = o.output(dtype, tokens * hidden);
+  RUN_WITH_SCRATCH(fused_moe, p, o);
+  require_finite(p.out, dtype, tokens * hidden);
+}
+
+void masked_moe(Operands& o, DType dtype, bool extras) {
+  const std::vector<int32_t> counts{5, -1, 99};
+  MaskedMoeParams p{};
+  o.fill(p, counts.size(), 144, 48, extras);
+  p.groups = o.groups(Groups::kMasked, counts, 33), p.dtype = dtype;
+  const size_t size = p.groups.total_rows() * p.hidden;
+  p.x = o.values(dtype, size), p.out = o.output(dtype, size);
+  RUN_WITH_SCRATCH(fused_moe_masked, p, o);
+  require_groups_finite(p.out, dtype, p.groups, counts, p.hidden);
+}
+
+void product(Operands& o, DType dtype, Groups::Layout layout, std::vector<int32_t> counts,
+             int capacity, int k) {
+  GroupedGemmParams p{};
+  p.groups = o.groups(layout, counts, capacity), p.dtype = dtype, p.n = 144, p.k = k;
+  p.weight = o.weights(p.groups.size, 1, p.n, k).units, p.scale = o.scale(p.groups.size, k);
+  const int64_t rows = p.groups.total_rows();
+  if (layout == Groups::kContiguous) {
+    p.bias = o.values(dtype, p.groups.size * p.n), p.bias_dtype = dtype;
+    p.x_scale = o.floats(rows);
+  }
+  p.x = o.values(dtype, rows * k), p.out = o.output(dtype, rows * p.n);
+  RUN_WITH_SCRATCH(grouped_gemm, p, o);
+  require_groups_finite(p.out, dtype, p.groups, counts, p.n);
+}
+
+void repack(Operands& o, DType) {
+  const RepackParams source = o.weights(2, 2, 80, 48);
+  const size_t blocks = 2 * 80 * 3;
+  RepackParams p = o.weights(2, 2, 80, 48);
+  RepackParams stale = source;
+  stale.units = p.units;
+  RUN(refresh, stale, o.groups(Groups::kMasked, {1, 7}, 4));
+  RUN(unpack, p);
+  for (int part = 0; part < 2; ++part)
+    require(fetch(p.codes[part], blocks) == fetch(source.codes[part], blocks), "codes changed");
+}
+
+void quantize_weights(Operands& o, DType dtype) {
+  constexpr int kMatrices = 3, kRows = 5, kK = 48, kSize = kMatrices * kRows * kK;
+  void* const x = o.values(dtype, kSize);
+  const GlobalScaleParams scale{x, dtype, kMatrices, kRows * kK, 0, o.blank<float>(kMatrices)};
+  RUN_WITH_SCRATCH(global_scale, scale, o);
+  QuantizeParams p{};
+  p.x = x, p.dtype = dtype, p.global = {scale.scales, 0};
+  p.matrices = kMatrices, p.rows = kRows, p.k = kK;
+  p.codes = o.blank<BlockCodes>(p.blocks()), p.scales = o.blank<uint8_t>(p.blocks());
+  RUN(quantize, p);
+  p.x = o.output(dtype, kSize);
+  RUN(dequantize, p);
+  require_finite(p.x, dtype, kSize);
+}
+
+void quantize_activations(Operands& o, DType dtype) {
+  constexpr int kMatrices = 3, kRows = 5, kColumns = 3, kBlocks = kMatrices * kRows * kColumns;
+  const std::vector<int32_t> counts{2, 0, 9};
+  QuantizeRowsParams p{};
+  p.x = o.values(dtype, 2 * kBlocks * kBlockSize), p.dtype = dtype, p.silu_and_mul = true;
+  p.layout = {kRows, kColumns, true}, p.global = {o.floats(kMatrices, 0.01f, 0.02f), 0};
+  p.groups = o.groups(Groups::kMasked, counts, kRows), p.codes = o.blank<BlockCodes>(kBlocks);
+  p.scales = o.blank<uint8_t>(kMatrices * p.layout.padded_rows() * p.layout.padded_columns());
+  RUN(quantize_rows, p);
+
+  const SwizzleParams plain{
+      p.scales, o.blank<uint8_t>(kBlocks), kMatrices, p.layout, {kRows, kColumns, false}};
+  RUN(swizzle, plain);
+  DecodeRowsParams back{p, o.blank<float>(kMatrices * kRows)};
+  back.scales = plain.to, back.layout = plain.target;
+  back.x = o.output(dtype, kBlocks * kBlockSize);
+  RUN(decode_rows, back);
+  require_groups_finite(back.x, dtype, p.groups, counts, kColumns * kBlockSize);
+}
+
+void routing(Operands& o, DType dtype, int tokens, int experts) {
+  RouterLogitsParams logits{};
+  logits.tokens = tokens, logits.experts = experts, logits.hidden = 48;
+  logits.x = o.values(dtype, tokens * 48), logits.x_dtype = dtype;
+  logits.weight = o.values(dtype, experts * 48), logits.weight_dtype = dtype;
+  logits.bias = o.floats(experts), logits.logits = o.blank<float>(tokens * experts);
+  RUN(router_logits, logits);
+  require_finite(logits.logits, DType::kFloat32, tokens * experts);
+
+  RouteParams p{};
+  p.logits = logits.logits, p.dtype = DType::kFloat32, p.bias = o.floats(experts);
+  p.tokens = lesser(tokens, 9), p.experts = experts, p.top_k = 5, p.groups = 3, p.kept_groups = 2;
+  p.renormalize = true, p.scaling = 1;
+  p.ids = o.blank<int32_t>(p.tokens * p.top_k), p.weights = o.blank<float>(p.tokens * p.top_k);
+  RUN(route, p);
+  require_finite(p.weights, DType::kFloat32, p.tokens * p.top_k);
+}
+
+void elementwise(Operands& o, DType dtype) {
+  constexpr int kBlocks = 7, kSize = kBlocks * kBlockSize;
+  const AddParams sum{o.values(dtype, kSize), o.values(dtype, kSize), o.output(dtype, kSize), dtype,
+                      kBlocks};
+  RUN(add, sum);
+  const RoundParams p{sum.out, o.floats(1, 0.01f, 0.02f), o.output(dtype, kSize), dtype, kBlocks};
+  RUN(round_activations, p);
+  require_finite(p.out, dtype, kSize);
+}
+
+void float_weights(Operands& o, DType dtype, DType weight_dtype, int tokens) {
+  constexpr int kExperts = 2, kHidden = 80, kWidth = 48;
+  const auto matrices = [&](int n) {
+    return FloatMatrices{o.values(weight_dtype, kExperts * kHidden * kWidth),
+                         o.floats(kExperts * n)};
+  };
+  FloatMoeParams p{};
+  p.dtype = dtype, p.weight_dtype = weight_dtype;
+  p.tokens = tokens, p.hidden = kHidden, p.intermediate = kWidth;
+  p.gate = matrices(kWidth), p.up = matrices(kWidth), p.down = matrices(kHidden);
+  p.routes = o.routes(tokens, 2, kExperts);
+  p.x = o.values(dtype, tokens * kHidden), p.out = o.output(dtype, tokens * kHidden);
+  p.activations = o.output(dtype, p.rows() * kWidth);
+  p.results = o.output(dtype, p.rows() * kHidden);
+  RUN_WITH_SCRATCH(float_moe, p, o);
+  require_finite(p.out, dtype, tokens * kHidden);
+
+  p.routes = dense_routes(), p.activations = o.output(dtype, tokens * kWidth);
+  RUN(float_gemm, p.up_gemm());
+  require_finite(p.activations, dtype, tokens * kWidth);
+}
+
+void rotate(Operands& o, DType dtype, int rotary) {
+  constexpr int kTokens = 5, kHeads = 3, kPositions = 4;
+  for (const RopeForm form : {RopeForm::kForward, RopeForm::kBackward, RopeForm::kNeox,
+                              RopeForm::kInterleaved, RopeForm::kInterleavedToHalves}) {
+    const bool in_place = form >= RopeForm::kNeox;
+    RopeParams p{};
+    p.form = form, p.dtype = p.table_dtype = dtype, p.tokens = kTokens;
+    p.copied = in_place ? 0 : 16, p.rotary = rotary, p.table_rows = kPositions;
+    const int head = p.copied + rotary, size = kTokens * kHeads * head;
+    void* const x = o.values(dtype, size);
+    p.x = {x, in_place ? x : o.output(dtype, size), kHeads * head, head, kHeads};
+    p.cos = o.values(dtype, kPositions * rotary);
+    p.sin = in_place ? static_cast<const char*>(p.cos) + rotary / 2 * size_of(dtype)
+                     : o.values(dtype, kPositions * rotary);
+    if (in_place) p.positions = o.integers<int32_t>(kTokens, -1, kPositions);
+    RUN(partial_rope, p);
+    require_finite(p.x.to, dtype, size);
+  }
+}
+
+// Tokens to two ranks' messages, those to experts' slabs, and the slabs' rows summed.
+void exchange(Operands& o, DType dtype) {
+  constexpr int kTokens = 9, kTopK = 3, kRanks = 2, kEach = 3, kChunks = 6;
+  constexpr int kMessages = kRanks * kTokens, kStride = kChunks + route_chunks(kTopK);
+  const int hidden = kChunks * sizeof(Chunk) / size_of(dtype);
+  const auto sort = [&](const Choices& choices, int rows) {
+    const SortTokensParams p{choices, rows, o.blank<int32_t>(rows * kTopK),
+                             o.blank<int32_t>(choices.bins)};
+    RUN(sort_tokens, p);
+    return p;
+  };
+
+  const Routes routes = o.routes(kTokens, kTopK, kRanks * kEach);
+  PackTokensParams out{};
+  out.choices = {routes.ids, routes.weights, kTopK, false, kTopK, routes.routed, kRanks};
+  const SortTokensParams by_rank = sort(out.choices, kTokens);
+  out.positions = by_rank.positions, out.counts = by_rank.counts;
+  out.from = static_cast<Chunk*>(o.values(dtype, kTokens * hidden));
+  out.to = o.blank<Chunk>(kMessages * kStride), out.slots = o.blank<int32_t>(kTokens * kTopK);
+  out.chunks = out.from_stride = kChunks, out.to_stride = kStride;
+  out.tokens = kTokens, out.rows = kTokens + kRanks, out.top_k = kTopK;
+  out.starts[1] = kTokens, out.starts[2] = kMessages;
+  RUN(pack_tokens, out);
+
+  const auto* ids = reinterpret_cast<const int32_t*>(out.to + kChunks);
+  UnpackTokensParams in{};
+  in.choices = {ids,  reinterpret_cast<const float*>(ids + kTopK), 4 * kStride, false, kTopK, kEach,
+                kEach};
+  in.positions = sort(in.choices, kMessages).positions;
+  in.from = out.to, in.to = o.blank<Chunk>(kEach * kMessages * kChunks);
+  in.from_stride = kStride, in.chunks = in.to_stride = kChunks;
+  in.rows = kMessages, in.top_k = kTopK;
+  in.indices = o.blank<int32_t>(kMessages * kTopK), in.weights = o.blank<float>(kMessages * kTopK);
+  RUN(unpack_tokens, in);
+
+  SumTokensParams sum{};
+  sum.parts = in.to, sum.slots = in.indices, sum.weights = in.weights, sum.dtype = dtype;
+  sum.capacity = kEach * kMessages, sum.rows = kMessages, sum.chunks = kChunks, sum.top_k = kTopK;
+  sum.out = o.blank<Chunk>(kMessages * kChunks);
+  RUN(sum_tokens, sum);
+  require_finite(sum.out, dtype, kMessages * hidden);
+}
+
+void run_core(DType dtype) {
+  // Between them, the two 16-bit types take each MoE with and without the extras.
+  const bool extras = dtype == DType::kFloat16;
+  run("MoE of a lone token", routed_moe, dtype, 1, 1040, extras);
+  run("MoE", routed_moe, dtype, 45, 144, !extras);
+  run("masked MoE", masked_moe, dtype, extras);
+  run("linear with a long k", product, dtype, Groups::kDense, {3}, 3, 2064);
+  run("contiguous GEMM", product, dtype, Groups::kContiguous, {0, 5, -1, 160, 0}, 170, 80);
+}
+
+void run_others(DType dtype) {
+  run("quantizing weights", quantize_weights, dtype);
+  run("quantizing activations", quantize_activations, dtype);
+  run("routing", routing, dtype, 5, 36);
+  run("add and round", elementwise, dtype);
+  run("float weights, few rows", float_weights, dtype, DType::kFloat32, 3);
+  run("float weights, many rows", float_weights, dtype, dtype, 150);
+  run("RoPE in vectors", rotate, dtype, 32);
+  run("RoPE in elements", rotate, dtype, 6);
+  run("exchange", exchange, dtype);
+}
+
+void run_all(bool core_only) {
+  std::vector<DType> dtypes{DType::kBFloat16, DType::kFloat16};
+  if (!kOnGpu) dtypes.push_back(DType::kFloat32);
+  if (!core_only) {
+    run("repacking", repack, dtypes[0]);
+    run("routing in large tiles", routing, dtypes[0], 200, 1023);
+    for (const DType dtype : dtypes) run_others(dtype);
+  }
+  // Left to choose, the narrow kernel plans for the wide one where masked groups may be full.
+  run("masked GEMM", product, dtypes[0], Groups::kMasked, {0, 70}, 4096, 16);
+  run("full masked GEMM", product, dtypes[0], Groups::kMasked, {4096, 4096}, 4096, 16);
+  for (const char* kernel : {"wide", "narrow"}) {
+    if (kOnGpu) std::printf("the %s kernel:\n", kernel);
+    setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel, 1);
+    for (const DType dtype : dtypes) run_core(dtype);
+    if (!kOnGpu) break;
+  }
+}
+
+}  // namespace
+}  // namespace moe::test
+
+int main(int count, char** arguments) {
+  moe::test::run_all(count > 1 && arguments[1] == std::string("core"));
+}

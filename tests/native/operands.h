@@ -1,0 +1,99 @@
+// Seeded random operands, in the device's memory.
+#pragma once
+
+#include <random>
+
+#include "device.h"
+
+namespace moe::test {
+
+class Operands : public Memory {
+ public:
+  // From `low` to `high`, both included.
+  template <typename T>
+  T* integers(size_t count, int low, int high) {
+    std::vector<T> values(count);
+    for (T& value : values) value = low + static_cast<int>(random_() % (high - low + 1));
+    return copy_of(values);
+  }
+
+  void* values(DType dtype, size_t count, float low = -1, float high = 1) {
+    return with_type(dtype, [&](auto type) -> void* {
+      std::vector<decltype(type)> values(count);
+      std::uniform_real_distribution<float> uniform(low, high);
+      for (auto& value : values) value = from_float<decltype(type)>(uniform(random_));
+      return copy_of(values);
+    });
+  }
+
+  float* floats(size_t count, float low = -1, float high = 1) {
+    return static_cast<float*>(values(DType::kFloat32, count, low, high));
+  }
+
+  void* output(DType dtype, size_t count) { return blank<char>(count * size_of(dtype)); }
+
+  // Packed, beside its sources.
+  RepackParams weights(int matrices, int parts, int rows, int k) {
+    RepackParams p{};
+    p.matrices = matrices, p.parts = parts, p.rows = rows, p.k = k;
+    const size_t blocks = matrices * rows * (k / kBlockSize);
+    for (int part = 0; part < parts; ++part) {
+      p.codes[part] = reinterpret_cast<BlockCodes*>(integers<uint8_t>(8 * blocks, 0, 255));
+      p.scales[part] = integers<uint8_t>(blocks, 0x68, 0x7E);
+    }
+    p.units = blank<packed::Unit>(matrices * p.panels() * packed::units_of(k));
+    require(PACK(p, (*this)) == kNoScale, "a valid scale was refused");
+    return p;
+  }
+
+  // Gives those weights a gain near 1.
+  GlobalScale scale(int matrices, int k) {
+    const float gain = 1 / (600 * std::sqrt(static_cast<float>(k)));
+    return {floats(matrices, gain / 2, gain), 0};
+  }
+
+  // `extras` gives them biases and W4A4, and takes their gate away.
+  void fill(Experts& e, int count, int hidden, int intermediate, bool extras) {
+    e.hidden = hidden, e.intermediate = intermediate, e.gated = !extras;
+    e.gate_up = weights(count, e.gated ? 2 : 1, intermediate, hidden).units;
+    e.down = weights(count, 1, hidden, intermediate).units;
+    if (e.gated) e.gate_scale = scale(count, hidden);
+    e.up_scale = scale(count, hidden), e.down_scale = scale(count, intermediate);
+    if (!extras) return;
+    e.activation = {Activation::kSquaredRelu, 0};
+    e.up_bias = floats(count * intermediate), e.down_bias = floats(count * hidden);
+    e.up_input_scale = floats(count, 0.01f, 0.02f);
+    e.down_input_scale = floats(count, 0.01f, 0.02f);
+  }
+
+  // Some ids repeat, and some are out of range on either side.
+  Routes routes(int tokens, int top_k, int routed) {
+    Routes r{};
+    r.ids = integers<int32_t>(tokens * top_k, -1, routed), r.weights = floats(tokens * top_k, 0, 1);
+    r.top_k = top_k, r.routed = routed;
+    return r;
+  }
+
+  Groups groups(Groups::Layout layout, const std::vector<int32_t>& counts, int capacity) {
+    const void* const given = layout == Groups::kDense ? nullptr : copy_of(counts);
+    return {layout, given, false, static_cast<int>(counts.size()), capacity};
+  }
+
+ private:
+  std::mt19937 random_;
+};
+
+inline std::vector<float> fetch_floats(const void* from, DType dtype, size_t count) {
+  const std::vector<char> bytes = fetch(static_cast<const char*>(from), count * size_of(dtype));
+  std::vector<float> values(count);
+  for (size_t i = 0; i < count; ++i) values[i] = load_float(bytes.data(), dtype, i);
+  return values;
+}
+
+// Outputs and scratch start as NaN, so this finds what was skipped, and what was read too soon.
+inline void require_finite(const void* out, DType dtype, size_t count) {
+  for (const float value : fetch_floats(out, dtype, count))
+    require(std::isfinite(value), "an output is not finite");
+}
+
+}  // namespace moe::test
