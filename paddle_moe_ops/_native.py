@@ -27,8 +27,8 @@ _module = _load()
 _run_registered = (
     getattr(paddle._C_ops, "_run_custom_op", None) or paddle.base.core.eager._run_custom_op
 )
-_TAGGED_ERROR = re.compile(r"paddle_moe_ops (Value|Type|Runtime)Error: (.*)")
-_ERRORS = {"Value": ValueError, "Type": TypeError, "Runtime": RuntimeError}
+_TAGGED_ERROR = re.compile(r"paddle_moe_ops (Value|Type|Runtime|Memory)Error: (.*)")
+_ERRORS = {"Value": ValueError, "Type": TypeError, "Runtime": RuntimeError, "Memory": MemoryError}
 
 LAYOUT_VERSION: int = _module.LAYOUT_VERSION
 Memory = _module.Memory
@@ -60,6 +60,8 @@ def call(
     except (OSError, RuntimeError) as error:
         if tagged := _TAGGED_ERROR.search(str(error)):
             raise _ERRORS[tagged[1]](tagged[2]) from None
+        if "ResourceExhausted" in str(error):  # Paddle translates it only for its own entries
+            raise MemoryError(str(error)) from None
         raise
     return outputs
 

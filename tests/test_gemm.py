@@ -220,6 +220,17 @@ def test_x_in_nvfp4(device, dtype, per_row, counts):
     assert_close(out, expected, dtype, used)
 
 
+@pytest.mark.parametrize("per_row", [False, True])
+def test_x_in_nvfp4_with_no_rows(device, per_row):
+    rng, none = np.random.default_rng(0), tensor(np.zeros(3, np.int32))
+    flat, slabs = (nvfp4(random_weight(rng, *e, 0, 32, per_row=per_row)) for e in [(), (3,)])
+    one, stack = (packed(random_weight(rng, *e, 48, 32)) for e in [(), (3,)])
+    assert F.nvfp4_linear(flat, one).shape == [0, 48]
+    assert F.nvfp4_grouped_gemm(flat, stack, none).shape == [0, 48]
+    out = F.nvfp4_grouped_gemm_masked(slabs, stack, none, dtype="float16")
+    assert (out.shape, out.dtype) == ([3, 0, 48], paddle.float16)
+
+
 @pytest.mark.parametrize(("capacity", "k"), [(16, 4096), (300, 336)])
 def test_replay_with_new_counts(gpu, capacity, k):
     rng = np.random.default_rng(0)

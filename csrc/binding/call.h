@@ -39,6 +39,8 @@ class Call {
       on_cpu();
     } catch (const std::runtime_error& error) {
       fail("RuntimeError", error.what());
+    } catch (const std::bad_alloc&) {  // which would abort the process inside the op registry
+      fail("MemoryError", "the host is out of memory");
     }
   }
 

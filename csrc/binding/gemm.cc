@@ -66,8 +66,15 @@ std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
   require_width(n, "N");
   require_width(k, "K");
   Call call(weight, "weight");
-  const bool is_nvfp4 = x_scales && x_global;
-  const Shape shape = is_nvfp4 ? nvfp4_shape(x, *x_scales, "x.") : x.shape();
+  // The registry turns an optional tensor with no elements into none, so those of x cannot tell.
+  const bool is_nvfp4 = !dtype.empty();
+  Shape shape = x.shape();
+  if (is_nvfp4 && x.numel() == 0 && !shape.empty()) {
+    shape.back() *= 2;
+  } else if (is_nvfp4) {
+    require(x_scales && x_global, "x in NVFP4 needs its scales and its global scale");
+    shape = nvfp4_shape(x, *x_scales, "x.");
+  }
   const Shape matrices = ending_in(weight.shape(), 3), columns = ending_in(matrices, 0, {n});
 
   GroupedGemmParams p{};
