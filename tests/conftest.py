@@ -1,3 +1,8 @@
+import os
+
+# In milliseconds. By default Paddle waits ten seconds for memory before it raises.
+os.environ.setdefault("FLAGS_gpu_allocator_retry_time", "1")
+
 import paddle
 import pytest
 from hypothesis import settings
@@ -11,6 +16,15 @@ needs_gpu = pytest.mark.skipif(GPU is None, reason="no GPU that Paddle can use")
 
 def pytest_report_header():
     return f"Paddle {paddle.__version__}; devices: cpu, {GPU or 'no GPU'}"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "huge: over 2^31 elements; runs only under -m huge")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("huge") and "huge" not in item.config.option.markexpr:
+        pytest.skip("takes most of an 80 GB GPU: select it with -m huge")
 
 
 def pytest_generate_tests(metafunc):
@@ -42,6 +56,12 @@ def gpu():
         pytest.skip("no GPU that Paddle can use")
     paddle.set_device(GPU)
     return GPU
+
+
+@pytest.fixture(params=["narrow", "wide"])
+def kernel(gpu, request, monkeypatch):
+    """Runs the test on the GPU alone, with each GEMM kernel."""
+    monkeypatch.setenv("PADDLE_MOE_OPS_FORCE_KERNEL", request.param)
 
 
 @pytest.fixture

@@ -22,6 +22,15 @@ class Weight(NamedTuple):
         return (values * (scales * global_scale)[..., None]).reshape(*codes.shape[:-1], -1)
 
 
+class Plain(NamedTuple):
+    """Floats, where the reference takes NVFP4."""
+
+    codes: np.ndarray
+
+    def decode(self, index):
+        return self.codes[index]
+
+
 def random_weight(rng, *shape, per_row=False):
     """With a gain near 1."""
     *rows, k = shape

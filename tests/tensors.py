@@ -1,12 +1,14 @@
 """Between NumPy and Paddle, with none of Paddle's kernels: not every GPU build has Hopper's."""
 
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import paddle
 
+from paddle_moe_ops import _native
 from paddle_moe_ops import functional as F
 
 DATA = Path(__file__).parent / "data"
@@ -25,14 +27,17 @@ def _find_gpu():
 GPU = _find_gpu()
 
 
+def cast(array, dtype):
+    return np.asarray(array, np.float32).astype(_NUMPY_TYPE[dtype])
+
+
 def rounded(array, dtype):
-    return np.asarray(array, np.float32).astype(_NUMPY_TYPE[dtype]).astype(np.float32)
+    return cast(array, dtype).astype(np.float32)
 
 
 def tensor(array, dtype=None):
-    if dtype is not None:
-        array = np.asarray(array, np.float32).astype(_NUMPY_TYPE[dtype])
-    return paddle.to_tensor(array.view(np.uint16) if dtype == "bfloat16" else np.asarray(array))
+    array = np.asarray(array) if dtype is None else cast(array, dtype)
+    return paddle.to_tensor(array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array)
 
 
 def floats(t):
@@ -65,9 +70,22 @@ def assert_close(out, expected, dtype, rows=..., tolerance=None):
     assert (errors <= 4 * tolerance * np.linalg.norm(expected, axis=-1)).all()
 
 
-def dirty_memory():
-    """Leaves NaN in the allocator's free blocks, for the next outputs and scratch to be handed."""
-    held = [tensor(np.full(1 << bits, -1, np.int32)) for bits in range(8, 21, 2) for _ in "ab"]
+@cache
+def _filled(device, word):
+    """Largest first. On a GPU they reach the size of the narrow kernel's scratch."""
+    largest = 20 if device == "cpu" else 24
+    blocks = (np.full(1 << bits, word, np.uint32) for bits in range(largest, 5, -1))
+    return [tensor(block.view(np.int32)) for block in blocks]
+
+
+def dirty_memory(word=0xFFFFFFFF):
+    """Leaves `word` in the allocator's free blocks, for the next outputs and scratch to be handed.
+
+    Paddle's pool hands out the smallest block that fits, so falling sizes fill them all.
+    """
+    device = paddle.get_device()
+    blocks = _filled(device, word) * (2 if device == "cpu" else 12)
+    held = [_native.call("copy", {"x": b}) for b in sorted(blocks, key=lambda b: -b.shape[0])]
     held.clear()
 
 

@@ -337,3 +337,19 @@ def test_a_changed_byte_of_text_never_gives_another_exception(tmp_path_factory, 
     (folder / file).write_bytes(content)
     with suppress(CheckpointError):
         assert NVFP4MoE.from_pretrained(folder, 1)(tensor(np.ones((1, 96), "f"))).shape == [1, 96]
+
+
+@settings(suppress_health_check=list(HealthCheck), max_examples=60)
+@given(st.sampled_from(["cut", "hole", "gone"]), st.data())
+def test_a_file_that_lost_bytes_is_refused_or_does_not_matter(tmp_path_factory, damage, data):
+    source = CHECKPOINTS / "glm4_moe_modelopt"
+    folder = copy_of(source.name, tmp_path_factory.mktemp("damaged"))
+    reshard(folder, 2)
+    path = folder / data.draw(st.sampled_from([INDEX, "part0.safetensors", "part1.safetensors"]))
+    content = path.read_bytes()
+    at = data.draw(st.integers(0, len(content) - 1))
+    path.write_bytes(content[:at] + (content[at + 16 :] if damage == "hole" else b""))
+    if damage == "gone":
+        path.unlink()
+    with suppress(CheckpointError):
+        assert_loads(folder, source)

@@ -2,6 +2,8 @@ import numpy as np
 import paddle
 import pytest
 import reference
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from tensors import DATA, HALF_TYPES, relative_error, rounded, tensor
 
 from paddle_moe_ops import functional as F
@@ -57,6 +59,30 @@ def test_best_first(device, scoring, experts, top_k, n_group, topk_group):
     expected_ids, scores = reference.route(logits, top_k, bias=bias, **options)
     np.testing.assert_array_equal(ids.numpy(), expected_ids)
     np.testing.assert_allclose(weights.numpy(), scores, rtol=1e-5)
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(st.integers(1, 32), st.integers(1, 32), st.sampled_from(HALF_TYPES), st.data())
+def test_any_router(device, n_group, group_size, dtype, data):
+    """Logits are coarse, so that ties abound, and no other two scores are close."""
+    topk_group = data.draw(st.integers(1, n_group))
+    top_k = data.draw(st.integers(1, min(32, topk_group * group_size)))
+    logits = np.random.default_rng(top_k).integers(-4, 5, (7, n_group * group_size)) / 2
+    ids, weights = F.moe_route(tensor(logits, dtype), top_k, n_group=n_group, topk_group=topk_group)
+    expected_ids, scores = reference.route(logits, top_k, "softmax", 0, n_group, topk_group)
+    np.testing.assert_array_equal(ids.numpy(), expected_ids)
+    np.testing.assert_allclose(weights.numpy(), scores / scores.sum(-1, keepdims=True), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", *HALF_TYPES])
+@pytest.mark.parametrize(("n_group", "topk_group"), [(1, 1), (4, 2)])
+def test_a_bias_near_7_keeps_its_small_differences(device, dtype, n_group, topk_group):
+    """In either 16-bit type, all of these are 7."""
+    bias = (7 + np.random.default_rng(0).permutation(36) * 2.0**-16).astype(np.float32)
+    logits = np.zeros((3, 36))
+    options = {"scoring": "sigmoid", "n_group": n_group, "topk_group": topk_group}
+    ids, _ = F.moe_route(tensor(logits, dtype), 8, correction_bias=tensor(bias), **options)
+    np.testing.assert_array_equal(ids.numpy(), reference.route(logits, 8, bias=bias, **options)[0])
 
 
 @pytest.mark.parametrize("dtype", ["float32", *HALF_TYPES])

@@ -1,10 +1,9 @@
 """The operators under the layers: products with float weights, and the steps between products."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pytest
 import reference
+from reference import Plain
 from tensors import (
     HALF_TYPES,
     TOLERANCE,
@@ -19,15 +18,6 @@ from tensors import (
 
 from paddle_moe_ops.functional.elementwise import add, round_activations
 from paddle_moe_ops.functional.unquantized import FloatExperts, float_linear, float_moe
-
-
-class Plain(NamedTuple):
-    """Floats, where the reference takes NVFP4."""
-
-    codes: np.ndarray
-
-    def decode(self, index):
-        return self.codes[index]
 
 
 def normal(rng, *shape, dtype="bfloat16", gain=1):
