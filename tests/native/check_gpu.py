@@ -60,6 +60,8 @@ def main():
         for architecture in ARCHITECTURES:
             tool = [sanitizer, "--tool", check, "--error-exitcode", "1", "--print-limit", "20"]
             watched = [*tool, cases, "core" if architecture else "all"]
+            if check != "racecheck":  # which is by far the slowest
+                watched.append("full")
             settings = {
                 "LD_LIBRARY_PATH": libraries,
                 "PADDLE_MOE_OPS_FORCE_ARCH": architecture,

@@ -1,6 +1,7 @@
 // Reaches every kernel, for a sanitizer to watch. Sizes are tiny, and end inside a tile or a unit.
-// With the argument "core", only the GEMM core runs.
+// The argument "core" leaves out all but the GEMM core, and "full" adds one large case.
 #include <cstdio>
+#include <set>
 
 #include "operands.h"
 
@@ -232,6 +233,7 @@ void run_core(DType dtype) {
   run("MoE of a lone token", routed_moe, dtype, 1, 1040, extras);
   run("MoE", routed_moe, dtype, 45, 144, !extras);
   run("masked MoE", masked_moe, dtype, extras);
+  run("masked GEMM", product, dtype, Groups::kMasked, {1, 0, 33}, 35, 80);
   run("linear with a long k", product, dtype, Groups::kDense, {3}, 3, 2064);
   run("contiguous GEMM", product, dtype, Groups::kContiguous, {0, 5, -1, 160, 0}, 170, 80);
 }
@@ -248,7 +250,7 @@ void run_others(DType dtype) {
   run("exchange", exchange, dtype);
 }
 
-void run_all(bool core_only) {
+void run_all(bool core_only, bool with_full_groups) {
   std::vector<DType> dtypes{DType::kBFloat16, DType::kFloat16};
   if (!kOnGpu) dtypes.push_back(DType::kFloat32);
   if (!core_only) {
@@ -256,9 +258,12 @@ void run_all(bool core_only) {
     run("routing in large tiles", routing, dtypes[0], 200, 1023);
     for (const DType dtype : dtypes) run_others(dtype);
   }
-  // Left to choose, the narrow kernel plans for the wide one where masked groups may be full.
-  run("masked GEMM", product, dtypes[0], Groups::kMasked, {0, 70}, 4096, 16);
-  run("full masked GEMM", product, dtypes[0], Groups::kMasked, {4096, 4096}, 4096, 16);
+  // With so much room, the narrow kernel decides: it runs a few rows itself, and plans for the wide
+  // one if the groups are full.
+  constexpr int kRoom = 1 << 16;
+  if (kOnGpu) run("roomy masked GEMM", product, dtypes[0], Groups::kMasked, {0, 70}, kRoom, 256);
+  if (with_full_groups)
+    run("full masked GEMM", product, dtypes[0], Groups::kMasked, {kRoom, kRoom}, kRoom, 256);
   for (const char* kernel : {"wide", "narrow"}) {
     if (kOnGpu) std::printf("the %s kernel:\n", kernel);
     setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel, 1);
@@ -271,5 +276,6 @@ void run_all(bool core_only) {
 }  // namespace moe::test
 
 int main(int count, char** arguments) {
-  moe::test::run_all(count > 1 && arguments[1] == std::string("core"));
+  const std::set<std::string> given(arguments + 1, arguments + count);
+  moe::test::run_all(given.count("core"), given.count("full"));
 }

@@ -19,9 +19,12 @@ class Operands : public Memory {
 
   void* values(DType dtype, size_t count, float low = -1, float high = 1) {
     return with_type(dtype, [&](auto type) -> void* {
+      constexpr size_t kPeriod = 100003;  // drawing is slower than copying
       std::vector<decltype(type)> values(count);
       std::uniform_real_distribution<float> uniform(low, high);
-      for (auto& value : values) value = from_float<decltype(type)>(uniform(random_));
+      for (size_t i = 0; i < count; ++i)
+        values[i] =
+            i < kPeriod ? from_float<decltype(type)>(uniform(random_)) : values[i - kPeriod];
       return copy_of(values);
     });
   }
