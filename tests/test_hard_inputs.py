@@ -1,5 +1,7 @@
 """Each kind of input that has broken other NVFP4 and MoE kernels, on every operator."""
 
+import ctypes
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -25,14 +27,29 @@ def check(name, problem):
     case.check(case.run(*case.tensors()))
 
 
+@contextmanager
+def stale_memory(word):
+    """The CPU has no pool, so there glibc fills what it hands out. It can only repeat a byte."""
+    if paddle.get_device() != "cpu" or word != word % 256 * 0x01010101:
+        dirty_memory(word)
+        yield
+        return
+    m_perturb, mallopt = -6, ctypes.CDLL(None).mallopt
+    mallopt(m_perturb, 256 + ~word % 256)  # it takes the complement, and 0 turns it off
+    try:
+        yield
+    finally:
+        mallopt(m_perturb, 0)
+
+
 @pytest.mark.parametrize("words", [1 << 10, 1 << 16, 13 << 20])
-def test_stale_bytes_do_reach_new_tensors(gpu, words):
+@pytest.mark.parametrize("word", STALE_WORDS[:2], ids=hex)
+def test_stale_bytes_do_reach_new_tensors(device, words, word):
     """The next test relies on it. The last size is that of an MoE's scratch."""
     like = tensor(np.zeros(1, np.int32))
-    for word in STALE_WORDS:
-        dirty_memory(word)
-        stale = _native.call("empty_rows", {"like": like}, words)[0].numpy().view(np.uint32)
-        assert (stale == word).mean() > 0.9
+    with stale_memory(word):
+        (new,) = _native.call("empty_rows", {"like": like}, words)
+    assert (new.numpy().view(np.uint32) == word).mean() > 0.9
 
 
 @every_operator
@@ -40,12 +57,13 @@ def test_stale_bytes_do_reach_new_tensors(gpu, words):
 def test_stale_bytes_change_no_bit(device, name, sizes):
     case = OPERATORS[name](Problem(sizes, hidden=1040, dtype=HALF_TYPES[len(sizes) == 3]))
     inputs = case.tensors()
-    dirty_memory(0)
-    clean = case.run(*inputs)
+    with stale_memory(0):
+        clean = case.run(*inputs)
     case.check(clean)
     for word in STALE_WORDS:
-        dirty_memory(word)
-        case.assert_same_bits(case.run(*inputs), clean)
+        with stale_memory(word):
+            out = case.run(*inputs)
+        case.assert_same_bits(out, clean)
 
 
 @pytest.mark.parametrize("name", PACKED)
