@@ -8,7 +8,7 @@ as pip's isolated build imports it too.
 from pathlib import Path
 from typing import NamedTuple
 
-from paddle_moe_ops._build.binding import build_binding
+from paddle_moe_ops._build.binding import build_binding, paddle_folder
 from paddle_moe_ops._build.compiler import BuildError
 from paddle_moe_ops._build.kernels import find_kernels, has_cuda
 
@@ -23,5 +23,6 @@ class Built(NamedTuple):
 
 def build() -> Built:
     """Return the libraries for the installed Paddle, compiling whatever is not in the cache."""
+    paddle_folder()  # if Paddle is missing, say so before minutes of compiling
     kernels = find_kernels()
     return Built(kernels, build_binding(kernels), has_cuda(kernels))

@@ -4,6 +4,7 @@ They keep FlashInfer's conventions: a global scale is the reciprocal of ours, bl
 swizzled, and a GEMM's operands are expert-last views of expert-first memory.
 """
 
+from paddle_moe_ops import _needs_paddle  # noqa: F401
 from paddle_moe_ops.compat.flashinfer import (
     flashinfer_cutedsl_moe_masked,
     grouped_gemm_nt_masked,

@@ -1,5 +1,6 @@
 """Splitting an MoE block among the ranks of a `paddle.distributed` group."""
 
+from paddle_moe_ops import _needs_paddle  # noqa: F401
 from paddle_moe_ops.distributed.expert_parallel import ExpertParallel
 from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
 

@@ -1,5 +1,6 @@
 """The operators. Each runs where its tensors are, on the CPU or a GPU."""
 
+from paddle_moe_ops import _needs_paddle  # noqa: F401
 from paddle_moe_ops.functional.activations import (
     nvfp4_quantize_activations,
     swizzle_scales,

@@ -1,5 +1,6 @@
 """Layers over the operators of `paddle_moe_ops.functional`."""
 
+from paddle_moe_ops import _needs_paddle  # noqa: F401
 from paddle_moe_ops.nn.experts import NVFP4Experts
 from paddle_moe_ops.nn.linear import NVFP4Linear
 from paddle_moe_ops.nn.moe import NVFP4MoE
