@@ -2,10 +2,9 @@
 
 import os
 import re
-import subprocess
 from functools import cache
 
-from paddle_moe_ops._build.compiler import BuildError
+from paddle_moe_ops._build.compiler import BuildError, ask
 
 SUPPORTED = (80, 86, 89, 90, 100, 120)
 # Its code runs on every sm_8x, and its PTX on whatever came later.
@@ -14,7 +13,7 @@ OLDEST = 80
 
 def choose(nvcc: str) -> list[int]:
     """Those of PADDLE_MOE_OPS_ARCHS, else of the GPUs present, else two that serve every GPU."""
-    listed = {int(number) for number in re.findall(r"sm_(\d+)", _ask(nvcc, "--list-gpu-code"))}
+    listed = {int(number) for number in re.findall(r"sm_(\d+)", ask(nvcc, "--list-gpu-code"))}
     known = [architecture for architecture in SUPPORTED if architecture in listed]
     if wanted := os.environ.get("PADDLE_MOE_OPS_ARCHS", "").strip():
         return parse(wanted, known)
@@ -23,7 +22,7 @@ def choose(nvcc: str) -> list[int]:
 
 @cache
 def present() -> list[int]:
-    answer = _ask("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    answer = ask("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
     return [int(major + minor) for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", answer)]
 
 
@@ -51,11 +50,3 @@ def flags(architectures: list[int]) -> list[str]:
     names = ["90a" if architecture == 90 else str(architecture) for architecture in architectures]
     ptx = [f"-gencode=arch=compute_{OLDEST},code=compute_{OLDEST}"] * (OLDEST in architectures)
     return [f"-gencode=arch=compute_{name},code=sm_{name}" for name in names] + ptx
-
-
-def _ask(*command: str) -> str:
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout

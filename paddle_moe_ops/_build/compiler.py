@@ -82,6 +82,16 @@ def run(*command: str | Path) -> None:
     sys.stderr.write(done.stderr)
 
 
+def ask(*command: str) -> str:
+    """What the program prints: nothing, if it is absent or fails."""
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=60
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
 def compile_all(jobs: Sequence[tuple[Path, Sequence[str]]], folder: Path) -> list[Path]:
     """Compile each source with its command, in parallel, and return the object files."""
 

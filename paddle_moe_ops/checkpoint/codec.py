@@ -20,12 +20,16 @@ def global_scale_for(*weights: Stored) -> float:
     return float(largest / _LARGEST_PRODUCT) or 1.0
 
 
-def encode(values: NDArray[Any], global_scale: float) -> Matrices:
-    import paddle
+def _tensor(array: NDArray[Any]) -> Any:
+    import paddle  # after `functional`, whose error has the cure if Paddle is missing
 
+    return paddle.to_tensor(array)
+
+
+def encode(values: NDArray[Any], global_scale: float) -> Matrices:
     from paddle_moe_ops import functional as F
 
-    q = F.nvfp4_quantize(paddle.to_tensor(_dense(values)), global_scale=global_scale)
+    q = F.nvfp4_quantize(_tensor(_dense(values)), global_scale=global_scale)
     return Matrices(q.codes.numpy(), q.scales.numpy(), np.asarray(global_scale, np.float32))
 
 
@@ -40,9 +44,7 @@ def _dense(matrix: NDArray[Any]) -> NDArray[Any]:
 
 
 def decode(matrix: Matrices) -> NDArray[np.float32]:
-    import paddle
-
     from paddle_moe_ops import functional as F
 
-    q = F.NVFP4Tensor(*(paddle.to_tensor(np.array(array, order="C")) for array in matrix))
+    q = F.NVFP4Tensor(*(_tensor(np.array(array, order="C")) for array in matrix))
     return np.asarray(F.nvfp4_dequantize(q).numpy())

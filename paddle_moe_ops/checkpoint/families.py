@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 Role = Literal["gate", "up", "down"]
+PROJECTIONS: dict[Role, str] = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
 # What stands before a layer's number, alone or inside a multimodal model.
 LAYER_PREFIXES = (
@@ -45,9 +46,7 @@ class Family:
     correction_bias: str | None = None  # added to the scores, for the choice alone
     renormalize: bool = True  # unless it heeds norm_topk_prob
     weighs_input: bool = False  # the routing weight multiplies an expert's input, not its output
-    projections: dict[Role, str] = field(
-        default_factory=lambda: {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
-    )
+    projections: dict[Role, str] = field(default_factory=PROJECTIONS.copy)
     stacks: Stacks = field(default_factory=Stacks)
     expert_biases: bool = False
     activation: str | None = None  # whatever config.json says

@@ -5,7 +5,6 @@ It builds the native code if need be, and runs a small MoE on each device.
 
 import platform
 import re
-import subprocess
 from argparse import ArgumentParser, Namespace
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     gpus, nvcc = _find_gpus(), compiler.nvcc()
-    release = re.search(r"release ([\d.]+)", _output(nvcc, "--version")) if nvcc else None
+    release = re.search(r"release ([\d.]+)", compiler.ask(nvcc, "--version")) if nvcc else None
     print_fact("package", f"{__version__}, on Python {platform.python_version()}")
     print_fact("nvcc", f"{release[1]}, at {nvcc}" if release else "not found")
     for gpu in gpus:
@@ -106,15 +105,5 @@ def _try(device: str) -> float:
 
 def _find_gpus() -> list[Gpu]:
     query = "--query-gpu=name,compute_cap,driver_version"
-    lines = _output("nvidia-smi", query, "--format=csv,noheader").splitlines()
+    lines = compiler.ask("nvidia-smi", query, "--format=csv,noheader").splitlines()
     return [Gpu(*fields) for line in lines if len(fields := line.rsplit(", ", 2)) == 3]
-
-
-def _output(*command: str) -> str:
-    """Nothing, if the program is absent or fails."""
-    try:
-        return subprocess.run(
-            command, capture_output=True, text=True, check=True, timeout=30
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""

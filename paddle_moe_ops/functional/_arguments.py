@@ -32,6 +32,12 @@ def as_float(name: str, value: object) -> float:
     return float(value)
 
 
+def is_w4a4(precision: str) -> bool:
+    if precision not in ("w4a16", "w4a4"):
+        raise ValueError(f"precision must be 'w4a16' or 'w4a4', but is {precision!r}")
+    return precision == "w4a4"
+
+
 def dtype_name(dtype: Any) -> str:
     """The common name of a dtype, be it a string, Paddle's or NumPy's."""
     return str(getattr(dtype, "__name__", dtype)).removeprefix("paddle.")

@@ -10,7 +10,13 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops import _native
-from paddle_moe_ops.functional._arguments import as_float, as_int, require_like, require_type
+from paddle_moe_ops.functional._arguments import (
+    as_float,
+    as_int,
+    is_w4a4,
+    require_like,
+    require_type,
+)
 from paddle_moe_ops.functional.pack import PackedWeight, _copy, _pack
 from paddle_moe_ops.functional.quantize import NVFP4Tensor
 
@@ -72,9 +78,8 @@ class PackedExperts:
 
     def _operands(self, precision: str) -> tuple[object, ...]:
         """As the native operators take them."""
-        if precision not in ("w4a16", "w4a4"):
-            raise ValueError(f"precision must be 'w4a16' or 'w4a4', but is {precision!r}")
-        if precision == "w4a4" and self._input_scales[0] is None:
+        w4a4 = is_w4a4(precision)
+        if w4a4 and self._input_scales[0] is None:
             raise ValueError("precision 'w4a4' needs experts that were packed with input scales")
         down, scales = self._down, self._gate_up._global_scales
         return (
@@ -84,7 +89,7 @@ class PackedExperts:
             scales[-1],
             down._global_scales[0],
             *self._biases,
-            *(self._input_scales if precision == "w4a4" else (None, None)),
+            *(self._input_scales if w4a4 else (None, None)),
             down._rows,
             down._k,
             self.num_shared,

@@ -3,9 +3,9 @@
 import paddle
 from paddle import Tensor
 
-from paddle_moe_ops.functional._arguments import as_int, dtype_name
+from paddle_moe_ops.functional._arguments import as_int, dtype_name, is_w4a4
 from paddle_moe_ops.nn.packed_layer import PackedLayer
-from paddle_moe_ops.nn.parts import Experts, is_w4a4, require_widths
+from paddle_moe_ops.nn.parts import Experts, require_widths
 
 
 class NVFP4Experts(PackedLayer):

@@ -6,11 +6,11 @@ from paddle import Tensor
 
 from paddle_moe_ops.checkpoint.load import quantized
 from paddle_moe_ops.checkpoint.matrices import Stored
-from paddle_moe_ops.functional._arguments import as_float
+from paddle_moe_ops.functional._arguments import as_float, is_w4a4
 from paddle_moe_ops.nn import float_weights as floats
 from paddle_moe_ops.nn.float_weights import Weight
 from paddle_moe_ops.nn.packed_layer import PackedLayer
-from paddle_moe_ops.nn.parts import Linear, is_w4a4, nvfp4_entries, require_widths
+from paddle_moe_ops.nn.parts import Linear, nvfp4_entries, require_widths
 
 
 class NVFP4Linear(PackedLayer):

@@ -14,7 +14,7 @@ from paddle_moe_ops.checkpoint import Checkpoint, MoEConfig
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel, TensorParallel
-from paddle_moe_ops.functional._arguments import as_int
+from paddle_moe_ops.functional._arguments import as_int, is_w4a4
 from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
 from paddle_moe_ops.functional.unquantized import FloatExperts
@@ -23,7 +23,7 @@ from paddle_moe_ops.nn.block_parts import parts_of
 from paddle_moe_ops.nn.float_block import FloatBlock
 from paddle_moe_ops.nn.float_weights import Stack, Weight
 from paddle_moe_ops.nn.packed_layer import PackedLayer, Weights
-from paddle_moe_ops.nn.parts import is_w4a4, require_widths
+from paddle_moe_ops.nn.parts import require_widths
 
 
 class NVFP4MoE(PackedLayer):

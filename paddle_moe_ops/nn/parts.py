@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.checkpoint import BFLOAT16_BITS
-from paddle_moe_ops.checkpoint.families import Role
+from paddle_moe_ops.checkpoint.families import PROJECTIONS, Role
 from paddle_moe_ops.checkpoint.matrices import Matrices
 from paddle_moe_ops.checkpoint.shards import as_float32
 from paddle_moe_ops.functional._arguments import as_int
@@ -28,8 +28,6 @@ Modules = dict[str, State]  # by the prefix of their keys, which ends in a dot o
 Read = Callable[[str], State]  # a module's entries. It may have to read them from a disk
 Upload = Callable[[NDArray[Any]], Tensor]
 Change = Callable[[Tensor], Tensor]
-
-PROJECTIONS: dict[Role, str] = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
 
 class Part(Protocol):
@@ -47,12 +45,6 @@ def require_widths(**widths: int) -> None:
     for name, size in widths.items():
         if as_int(name, size) <= 0 or size % BLOCK_SIZE:
             raise ValueError(f"{name} must be a positive multiple of 16, but is {size}")
-
-
-def is_w4a4(precision: str) -> bool:
-    if precision not in ("w4a16", "w4a4"):
-        raise ValueError(f"precision must be 'w4a16' or 'w4a4', but is {precision!r}")
-    return precision == "w4a4"
 
 
 def _blank(quantized: bool, *shape: int) -> State:

@@ -8,13 +8,14 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops.checkpoint.families import PROJECTIONS
 from paddle_moe_ops.checkpoint.load import stack_of
 from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.functional._arguments import require_type
 from paddle_moe_ops.nn import float_weights as floats
 from paddle_moe_ops.nn.experts import NVFP4Experts
 from paddle_moe_ops.nn.packed_layer import PackedLayer
-from paddle_moe_ops.nn.parts import PROJECTIONS, State, nvfp4_entries
+from paddle_moe_ops.nn.parts import State, nvfp4_entries
 
 # With `fd_fallback` set, each of these routes and then calls `self.experts(x, ids, weights)`.
 # The value is the class that its experts then have; without the flag they are a list of `MLP`.

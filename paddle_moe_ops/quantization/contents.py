@@ -10,12 +10,11 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_moe_ops.checkpoint import codec
+from paddle_moe_ops.checkpoint import codec, fp8
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.matrices import Matrices, Names, read_weight
 from paddle_moe_ops.checkpoint.shards import INDEX, SINGLE_FILE, Shards
-from paddle_moe_ops.quantization import fp8
 from paddle_moe_ops.quantization.names import holder_of
 
 _log = logging.getLogger(__name__)
