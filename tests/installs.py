@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import zipfile
 from functools import cache
 from pathlib import Path
@@ -18,7 +19,7 @@ from paddle_moe_ops._build import compiler
 ROOT = Path(__file__).parents[1]
 MAIN_JOB = (ROOT / "examples/run_checkpoint.py", "--device", "cpu")
 IMPORT = ("-c", "import paddle_moe_ops.nn")
-OLDER_PADDLE = "3.2.2"
+PADDLE, OLDER_PADDLE = "3.3.1", "3.2.2"
 
 # Each source, each Python and each state of nvcc at least once, with one CUDA build.
 CASES = {
@@ -52,8 +53,7 @@ def sdist(work):
 def new_environment(work):
     def make(name, version, *, nvcc=False):
         assert not nvcc or compiler.nvcc(), "nvcc is missing: set CUDA_HOME, or use -k 'not cuda'"
-        (work / name).mkdir()
-        return Environment(work / name, version, nvcc=nvcc)
+        return Environment(Path(tempfile.mkdtemp(prefix=name, dir=work)), version, nvcc=nvcc)
 
     return make
 
@@ -77,9 +77,11 @@ def installed(new_environment, sdist, wheel, kernels):
     def install(case):
         source, version, nvcc = CASES[case]
         environment = new_environment(case, version, nvcc=nvcc)
-        file = wheel(nvcc) if source == "wheel" else sdist
-        url = f"git+{ROOT.as_uri()}" if source == "git" else file.as_uri()
-        environment.pip("install", "--no-compile", f"paddle_moe_ops[cpu] @ {url}", kernels=kernels)
+        if source == "git":  # Python 3.10's pip cannot parse an extra beside such a URL
+            packages = [f"git+{ROOT.as_uri()}", f"paddlepaddle=={PADDLE}"]
+        else:
+            packages = [f"{wheel(nvcc) if source == 'wheel' else sdist}[cpu]"]
+        environment.pip("install", "--no-compile", *packages, kernels=kernels)
         return environment
 
     return install
@@ -168,12 +170,12 @@ print(plugin.name, plugin.load().__name__)
 
 def test_a_changed_paddle_gets_its_own_binding(installed):
     environment = installed("git-3.10-cpu")
-    first = re.search(r"with Paddle (\S+)", environment.run(*MAIN_JOB))[1]
+    assert f"with Paddle {PADDLE}" in environment.run(*MAIN_JOB)
     try:
         environment.pip("install", "--no-compile", f"paddlepaddle=={OLDER_PADDLE}")
         changed = environment.run(*MAIN_JOB)
     finally:
-        environment.pip("install", "--no-compile", f"paddlepaddle=={first}")
+        environment.pip("install", "--no-compile", f"paddlepaddle=={PADDLE}")
     assert f"with Paddle {OLDER_PADDLE}" in changed
     assert compiled(changed) == ["paddle_moe_binding"]
     assert compiled(environment.run(*MAIN_JOB)) == []
