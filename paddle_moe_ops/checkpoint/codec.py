@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE, Matrices, Stored
+from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 
 _LARGEST_PRODUCT = np.float32(6 * 448)  # of a code and a block scale

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.families import FAMILIES, Family
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
 
 T = TypeVar("T", int, float, bool, str)
 

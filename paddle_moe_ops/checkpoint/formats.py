@@ -6,10 +6,10 @@ modules as they were in memory. The tensors themselves say it.
 
 from typing import Any
 
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.config import language_model, section
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
 
 QUANT_CONFIG = "hf_quant_config.json"
 # Whole names: NVFP4_AWQ, for one, has tensors of the same shapes and another meaning.

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.families import Role
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE, Matrices, Stored
+from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
 from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
 
 _READERS = 8  # a thread that faults waits for the disk, so each is one request in flight

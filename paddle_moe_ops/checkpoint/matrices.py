@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.shards import FLOATS, Shards, as_float32
 
-BLOCK_SIZE = 16  # not that of `functional`, whose import needs Paddle
 _FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3's NaN, after which come the negative numbers
 
 

@@ -21,12 +21,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from paddle_moe_ops import __version__
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE, Matrices, Names, Stored
+from paddle_moe_ops.checkpoint.matrices import Matrices, Names, Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.checkpoint.shards import (
     FLOATS,

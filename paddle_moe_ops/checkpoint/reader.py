@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
@@ -121,8 +122,6 @@ class MoEReader:
 
     def input_scale(self, role: Role, weight: Stored) -> float:
         """For W4A4, unchecked."""
-        from paddle_moe_ops.functional.experts import is_usable_scale  # `inspect` needs no Paddle
-
         scale = read_input_scale(self._shards, weight.name)
         if len(self.kept) == self.config.num_experts or is_usable_scale(np.array(scale, "f")):
             return scale

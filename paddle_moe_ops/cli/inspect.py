@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, MoEConfig
 from paddle_moe_ops.checkpoint.checkpoint import describe_layers
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
@@ -120,8 +121,7 @@ def _input_scales(reader: MoEReader) -> list[float]:
 
 def _print_input_scales(scales: list[float]) -> None:
     """Bad ones are no problem, as W4A16 has no use for them."""
-    tiny = float(np.finfo(np.float32).tiny)
-    bad = sum(not tiny <= scale <= 1 / tiny for scale in scales)
+    bad = np.count_nonzero(~is_usable_scale(np.array(scales, np.float32)))
     if bad == len(scales):
         print_fact("w4a4", "not possible: there are no activation scales")
     else:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from paddle import Tensor
 
 from paddle_moe_ops import _native
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.functional._arguments import require_dtype
-from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 
 
 class Layout(NamedTuple):

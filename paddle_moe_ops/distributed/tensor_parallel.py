@@ -6,8 +6,8 @@ An expert is a sum over its channels, so the ranks' outputs add up to the block'
 import paddle
 from paddle.distributed.communication.group import Group
 
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.distributed.member import Member
-from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 
 
 class TensorParallel(Member):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops import _native
+from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.functional._arguments import (
     as_float,
     as_int,
@@ -132,11 +133,6 @@ def _bias(name: str, bias: Tensor | None, weight: NVFP4Tensor, up: NVFP4Tensor) 
     require_like(name, bias, ("float32",), weight.shape[:2])
     _require_beside(name, bias, up)
     return _copy(bias)
-
-
-def is_usable_scale(scales: NDArray[np.float32]) -> NDArray[np.bool_]:
-    """Whether each input scale, and its reciprocal, is a positive and normal number."""
-    return (scales >= 2.0**-126) & (scales <= 2.0**126)
 
 
 def _input_scale(name: str, scale: Tensor | None, experts: int) -> NDArray[np.float32]:

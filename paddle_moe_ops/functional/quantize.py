@@ -7,9 +7,8 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_moe_ops import _native
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.functional._arguments import dtype_name, require_dtype, require_type
-
-BLOCK_SIZE = 16
 
 
 class NVFP4Tensor:

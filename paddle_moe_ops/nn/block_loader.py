@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.checkpoint import CheckpointError
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.load import float_stack_of, floats_of, quantized, stack_of
 from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
-from paddle_moe_ops.functional.experts import is_usable_scale
 from paddle_moe_ops.nn.block_parts import BlockParts
 from paddle_moe_ops.nn.float_block import FloatBlock
 from paddle_moe_ops.nn.parts import Experts, Linear, State, nvfp4_entries

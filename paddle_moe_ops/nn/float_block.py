@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.families import PROJECTIONS, Role
 from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
 from paddle_moe_ops.functional._arguments import as_float
-from paddle_moe_ops.functional.quantize import BLOCK_SIZE
 from paddle_moe_ops.nn import float_weights as floats
 from paddle_moe_ops.nn.float_weights import Stack, Weight
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.formats import Format
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
 from paddle_moe_ops.quantization import names
 from paddle_moe_ops.quantization.contents import Contents, find_shards
 from paddle_moe_ops.quantization.linear import NVFP4LinearMethod

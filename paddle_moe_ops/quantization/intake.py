@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
 from paddle_moe_ops.functional._arguments import dtype_name
 
 CODES, SCALES, GLOBAL_SCALE, INPUT_SCALE = "weight", "weight_scale", "weight_scale_2", "input_scale"

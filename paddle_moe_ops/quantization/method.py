@@ -8,8 +8,8 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import BLOCK_SIZE
 from paddle_moe_ops.quantization.intake import Intake
 from paddle_moe_ops.quantization.names import name_of
 

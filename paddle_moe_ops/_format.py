@@ -1,0 +1,11 @@
+"""What the operators and the checkpoints both know of NVFP4. Importing this needs no Paddle."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_SIZE = 16
+
+
+def is_usable_scale(scales: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Whether each input scale, and its reciprocal, is a positive and normal number."""
+    return (scales >= 2.0**-126) & (scales <= 2.0**126)
