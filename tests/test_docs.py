@@ -94,5 +94,5 @@ def test_links_and_paths_lead_somewhere(page):
         target = PAGES[page].parent / (file or page)
         assert target.is_file()
         assert not anchor or anchor in anchors(target)
-    for path in re.findall(r"\b(?:benchmarks|csrc|examples|paddle_moe_ops|tests)/[\w/.]*\w", text):
-        assert (ROOT / path).exists()
+    for path in re.findall(r"\b(?:benchmarks|csrc|examples|paddle_moe_ops|tests)/[\w/.*]*\w", text):
+        assert any(ROOT.glob(path)), path
