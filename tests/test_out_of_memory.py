@@ -56,7 +56,11 @@ def check_the_next_calls():
 def test_on_a_gpu(gpu, request_for):
     """Each asks for a terabyte at once."""
     call = request_for(1 << 19)
-    with pytest.raises(MemoryError):
+    # Paddle reports any failure of a device plugin in the same words.
+    plugin = gpu.startswith("cudart")
+    with pytest.raises(
+        RuntimeError if plugin else MemoryError, match="CustomDevice" if plugin else None
+    ):
         call()
     check_the_next_calls()
 

@@ -71,7 +71,7 @@ std::vector<DataType> dequantize_dtypes(const DataType&, const DataType&, const 
 
 std::vector<Tensor> dequantize(const Tensor& codes, const Tensor& scales, const Tensor& global,
                                const std::string& dtype) {
-  Call call(codes, "codes");
+  Call call(codes.numel() > 0 ? codes : global, "codes");
   const Tensor x = call.empty(nvfp4_shape(codes, scales, ""), float_type_named(dtype));
   const QuantizeParams p = describe(call, x, codes, scales, global);
   if (p.blocks() > 0)

@@ -150,15 +150,16 @@ class Barrier {
   uint64_t state_;
 };
 
-// A named barrier, for the first `threads` of the block. Those that only arrive do not wait.
+// A named barrier, for the first `threads` of the block. Those that only arrive do not wait. Warps
+// meet it from different places in the code, which the aligned `bar` does not allow.
 template <int kName>
 MOE_DEVICE void arrive(int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"n"(kName), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"n"(kName), "r"(threads) : "memory");
 }
 
 template <int kName>
 MOE_DEVICE void sync(int threads) {
-  asm volatile("bar.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
 }
 
 // These show the copy engine what ordinary stores have written.

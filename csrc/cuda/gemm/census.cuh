@@ -6,7 +6,7 @@
 
 namespace moe::cuda::gemm {
 
-enum NamedBarrier { kOfBlock = 1, kOfTeam, kOfScan };
+enum NamedBarrier { kOfBlock = 1, kOfTeam };
 
 // The first threads of a block, which take its census.
 struct Team {
@@ -45,15 +45,16 @@ struct Census {
     team.sync();
   }
 
-  // Given the counts, lays the groups out and adds up work_of(count). By the team, which must
-  // sync afterwards.
+  // Given the counts, lays the groups out and adds up work_of(count). The team must sync
+  // afterwards.
   template <typename Work>
-  MOE_DEVICE void lay_out(const Groups& groups, Work work_of) {
+  MOE_DEVICE void lay_out(Team team, const Groups& groups, Work work_of) {
     const int experts = groups.size, slab = groups.layout == Groups::kMasked ? groups.capacity : 0;
     const int warp = uniform(threadIdx.x / kWarpSize), first = threadIdx.x * kExpertsPerThread;
     const int warps = experts / (kWarpSize * kExpertsPerThread) + 1;
+    int2 own[kExpertsPerThread], before{};  // slots and work
     if (warp < warps) {
-      int2 own[kExpertsPerThread], mine{};  // slots and work
+      int2 mine{};
 #pragma unroll
       for (int i = 0; i < kExpertsPerThread; ++i) {
         const int tokens = first + i < experts ? counts[first + i] : 0;
@@ -62,10 +63,13 @@ struct Census {
       }
       const int2 through{warp_prefix_sum(mine.x), warp_prefix_sum(mine.y)};
       if (lane_id() == kWarpSize - 1) of_warp[warp] = through;
-      ptx::sync<kOfScan>(warps * kWarpSize);
+      before = {through.x - mine.x, through.y - mine.y};
+    }
+    team.sync();
+    if (warp < warps) {
       const int2 earlier = lane_id() < warp ? of_warp[lane_id()] : int2{};
-      int2 before{through.x - mine.x + __reduce_add_sync(kAllLanes, earlier.x),
-                  through.y - mine.y + __reduce_add_sync(kAllLanes, earlier.y)};
+      before.x += __reduce_add_sync(kAllLanes, earlier.x);
+      before.y += __reduce_add_sync(kAllLanes, earlier.y);
 #pragma unroll
       for (int i = 0; i < kExpertsPerThread; ++i) {
         if (const int e = first + i; e <= experts)

@@ -140,7 +140,7 @@ MOE_DEVICE void take_census(Team team, const Params& p, NarrowShared<Blocking>& 
                             const Marks& marks) {
   Census& census = shared.census;
   p.routing.mark_words ? marks.mark(team, census.counts) : census.count(team, p.groups);
-  census.lay_out(p.groups, [&](int tokens) {
+  census.lay_out(team, p.groups, [&](int tokens) {
     const int tiles = ceil_div(tokens, Blocking::kTileTokens);
     return tiles * p.costs.of_stage(tokens, tiles);
   });

@@ -8,7 +8,7 @@ namespace moe::cuda::gemm {
 // Lists the wide kernel's tiles, and zeroes its counters.
 MOE_DEVICE void plan_tiles(Team team, const Params& p, Census& census, int tile_tokens) {
   const int experts = p.groups.size;
-  census.lay_out(p.groups, [&](int tokens) { return ceil_div(tokens, tile_tokens); });
+  census.lay_out(team, p.groups, [&](int tokens) { return ceil_div(tokens, tile_tokens); });
   team.sync();
   const int tiles = uniform(census.work_before[experts]), warps = team.threads / kWarpSize;
 #pragma unroll 1
