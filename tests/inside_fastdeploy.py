@@ -306,6 +306,7 @@ def test_glms_16_bit_draft_layer(device, tmp_path):
     [
         ("FD_USE_BLOCK_WISE_CUDA_GRAPH", {}, "FD_USE_BLOCK_WISE_CUDA_GRAPH=1"),
         ("FD_ENABLE_MODEL_LOAD_CACHE", {}, "FD_ENABLE_MODEL_LOAD_CACHE=1"),
+        ("FD_NVFP4_LOAD_BLOCKSCALE_LEAVE", {}, "FD_NVFP4_LOAD_BLOCKSCALE_LEAVE=1"),
         (None, {"enable_eplb": True}, "--enable-eplb"),
         (None, {"use_internode_ll_two_stage": True}, "--use-internode-ll-two-stage"),
     ],

@@ -25,6 +25,11 @@ def require_servable(layer: Any, *, dense: bool) -> None:
         "FD_USE_BLOCK_WISE_CUDA_GRAPH=1, which would run every linear layer on the first one's": (
             dense and is_set("FD_USE_BLOCK_WISE_CUDA_GRAPH")
         ),
+        "FD_NVFP4_LOAD_BLOCKSCALE_LEAVE=1, which declares the experts' block scales swizzled": (
+            not dense
+            and is_set("FD_NVFP4_LOAD_BLOCKSCALE_LEAVE")
+            and not setting(layer, "quant_config.quantize_on_load")
+        ),
         "--dynamic-load-weight, which replaces the weights of a running model": (
             setting(layer, "load_config.dynamic_load_weight")
         ),
