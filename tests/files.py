@@ -12,6 +12,7 @@ CHECKPOINTS = Path(__file__).parent / "data/checkpoints"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {
     "U8": np.uint8,
+    "I8": np.int8,
     "I64": np.int64,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "BF16": ml_dtypes.bfloat16,

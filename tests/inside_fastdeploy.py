@@ -234,6 +234,16 @@ def test_bad_tensors_are_named(cpu, tmp_path, name, value, message):
         worker.load(tmp_path)
 
 
+def test_int8_beside_nvfp4_is_refused(cpu, tmp_path):
+    whole_model("qwen3_moe_ct", tmp_path)
+    with altered(tmp_path) as tensors:
+        name = "model.layers.0.self_attn.o_proj.weight"
+        tensors[name] = np.ones(tensors[name].shape, np.int8)
+        tensors[f"{name}_scale"] = np.full((len(tensors[name]), 1), 0.01, BF16)
+    with pytest.raises(CheckpointError, match=r"o_proj.weight is I8"):
+        worker.load(tmp_path)
+
+
 def test_block_scales_stored_as_bytes(device, tmp_path):
     whole_model(SPLIT, tmp_path)
     with altered(tmp_path) as tensors:

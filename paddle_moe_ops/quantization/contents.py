@@ -14,7 +14,7 @@ from paddle_moe_ops.checkpoint import codec, fp8
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.matrices import Matrices, Names, read_weight
-from paddle_moe_ops.checkpoint.shards import INDEX, SINGLE_FILE, Shards
+from paddle_moe_ops.checkpoint.shards import FLOATS, INDEX, SINGLE_FILE, Shards
 from paddle_moe_ops.quantization.names import holder_of
 
 _log = logging.getLogger(__name__)
@@ -64,6 +64,9 @@ class Contents:
                 self._fp8.add(module)
             elif not dtype:
                 continue
+            elif dtype not in FLOATS and Names(name).block_scales in shards:
+                # FastDeploy would take the integers for the weights, and pass over the scales.
+                raise CheckpointError(f"{name} is {dtype}, but only FP8 can be read beside NVFP4")
             modules.add(module)
         self.is_nvfp4: dict[str, bool] = {}
         for module in modules:
