@@ -4,6 +4,7 @@ FASTDEPLOY_SRC=<tree> python -m pytest tests/inside_fastdeploy.py
 """
 
 import copy
+import importlib
 import inspect
 import json
 import re
@@ -387,6 +388,27 @@ def test_quantizing_dense_layers_on_load(device, tmp_path):
     for module in (module for layer in nvfp4_layers(model) for module in modules_in(layer)):
         tensors[f"{module}.weight"] = through_nvfp4(matrix_of(tensors, module))
     check_linear_layers(model, tensors)
+
+
+def test_interleaved_q_k_and_v_on_load(cpu, tmp_path):
+    """Models that FastDeploy takes from PaddleFormers have each group of heads together."""
+    layers = importlib.import_module("fastdeploy.model_executor.models.paddleformers.base")
+    if not hasattr(layers, "PaddleFormersQKVParallelLinear"):
+        pytest.skip("FastDeploy 2.5 has no such layer")
+    # Not a square q, whose axes that layer's loader mixes up.
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    whole_model("qwen3_moe_bf16", tmp_path, **sizes)
+    whole = worker.configure(tmp_path, {"quantization": "nvfp4", "quantize_dense": True})
+    layer = layers.PaddleFormersQKVParallelLinear(whole, "model.layers.0.self_attn.qkv_proj")
+    rng, hidden, groups = np.random.default_rng(0), layer.hidden_size, []
+    for shard, heads, gain in (("q", 4, 1), ("k", 2, 4), ("v", 2, 0.25)):
+        matrix = rounded(gain * rng.normal(size=(heads * layer.head_dim, hidden)), "bfloat16")
+        layer.weight.weight_loader(layer.weight, tensor(matrix, "bfloat16"), shard)
+        groups.append(matrix.reshape(2, -1, hidden))
+    layer.quant_method.process_weights_after_loading(layer)
+    x = rounded(rng.normal(size=(3, hidden)), "bfloat16")
+    expected = x @ np.concatenate(groups, 1).reshape(-1, hidden).T
+    assert_close(layer(tensor(x, "bfloat16")), expected, "bfloat16")
 
 
 def test_quantizing_a_transformers_5_checkpoint_on_load(cpu, tmp_path):

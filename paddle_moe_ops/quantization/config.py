@@ -17,6 +17,8 @@ _EXCLUSIONS = ("ignore", "exclude_modules", "modules_to_not_convert")
 # Routers and the head, which need their precision; and layers that FastDeploy loads or reads
 # in ways of its own.
 _ALWAYS_FLOAT = ("gate", "router", "weights_proj", "lm_head", "kv_b_proj", "qkvg_proj")
+# Its loader interleaves the rows of q, k and v, which would part them from their global scales.
+_INTERLEAVED = "PaddleFormersQKVParallelLinear"
 
 
 class NVFP4Config:
@@ -87,7 +89,9 @@ class NVFP4Config:
         name, is_moe = names.name_of(layer), names.is_moe(layer)
         if self.quantize_on_load:
             if not is_moe and (
-                not self.quantize_dense or any(size % BLOCK_SIZE for size in layer.weight_shape)
+                not self.quantize_dense
+                or any(size % BLOCK_SIZE for size in layer.weight_shape)
+                or type(layer).__name__ == _INTERLEAVED
             ):
                 return False
         elif (stored := self._stored_in(setting(layer, "model_config.model"))) is not None:
