@@ -261,6 +261,16 @@ def test_rope_parameters(cpu, tmp_path):
     assert model.fd_config.model_config.partial_rotary_factor == 0.5
 
 
+def test_rope_parameters_of_a_vision_model(cpu, tmp_path):
+    """Against what FastDeploy makes of transformers 4's spelling."""
+    rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    whole_model(SPLIT, tmp_path / "4", rope_scaling=rope)
+    whole_model(SPLIT, tmp_path / "5", rope_parameters=rope)
+    old, new = (worker.config.ModelConfig({"model": str(tmp_path / name)}) for name in "45")
+    assert (new.rope_3d, new.freq_allocation) == (old.rope_3d, old.freq_allocation)
+    assert new.rope_scaling.items() >= old.rope_scaling.items()
+
+
 def test_a_quantized_kv_cache_is_mentioned(cpu, tmp_path, caplog):
     whole_model(SPLIT, tmp_path)
     worker.configure(tmp_path)

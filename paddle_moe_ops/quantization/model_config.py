@@ -49,5 +49,8 @@ def respell(model_config: Any) -> None:
     for key in ("rope_theta", "partial_rotary_factor"):
         if key in rope:
             setattr(model_config, key, rope[key])
-    if rope.get("rope_type", "default") != "default":
-        model_config.rope_scaling = {"type": rope["rope_type"]} | rope
+    kind = rope.get("rope_type", "default")
+    if kind != "default" or "mrope_section" in rope:
+        model_config.rope_scaling = {"type": kind} | rope
+    if "mrope_section" in rope:  # FastDeploy has looked for it by now, and chosen 1-D positions
+        model_config.rope_3d, model_config.freq_allocation = True, rope["mrope_section"][0]
