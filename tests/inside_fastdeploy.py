@@ -66,7 +66,7 @@ def run_block(models, name, key="out"):
 
 def linear_layers(model):
     return {
-        re.sub(r"^ernie\.", "model.", name): layer
+        re.sub(r"^(ernie|qwen2)\.", "model.", name): layer
         for name, layer in model.named_sublayers()
         if isinstance(layer, LinearBase) and not name.endswith((".gate", "kv_b_proj"))
     }
@@ -123,6 +123,21 @@ def test_published_checkpoints(device, tmp_path, name, attention):
     is_nvfp4 = attention in ("modelopt", "ct")
     assert nvfp4_layers(model) == {n for n in linear_layers(model) if is_nvfp4 or ".mlp." in n}
     run_block([model], name)
+    check_linear_layers(model, tensors)
+
+
+def test_a_dense_qwen2(cpu, tmp_path):
+    """FastDeploy's names for its layers begin with `qwen2`."""
+    settings = {"architectures": ["Qwen2ForCausalLM"], "intermediate_size": 64}
+    whole_model(SPLIT, tmp_path, "modelopt", attention_bias=True, **settings)
+    rng = np.random.default_rng(0)
+    with altered(tmp_path) as tensors:
+        for name in [name for name in tensors if ".mlp." in name]:
+            del tensors[name]
+        for role, shape in {"gate": (64, 128), "up": (64, 128), "down": (128, 64)}.items():
+            put_matrix(tensors, f"model.layers.0.mlp.{role}_proj", shape, "modelopt", rng)
+    model = worker.load(tmp_path)
+    assert len(nvfp4_layers(model)) == 4
     check_linear_layers(model, tensors)
 
 

@@ -20,7 +20,7 @@ _LINEAR = {
     "down_proj": (),
 }
 _HOLDER = {module: layer for layer, merged in _LINEAR.items() for module in (layer, *merged)}
-_ROOT = re.compile(r"^(language_model\.)?(model|ernie|deepseek_v3)\.(language_model\.)?")
+_ROOT = re.compile(r"^(language_model\.)?(model|ernie|deepseek_v3|qwen2)\.(language_model\.)?")
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+|\{\})\..*")
 _NUMBER = re.compile(r"(?<=^model\.layers\.)\d+")
 
