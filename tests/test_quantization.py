@@ -212,13 +212,14 @@ def test_exclusions_decide_where_there_are_no_files(file):
     assert config.get_quant_method(layer_with()) is None
 
 
-def test_experts_can_be_excluded_on_load():
-    config = NVFP4Config.from_config({"quantization": "nvfp4", "ignore": ["model.layers.1.*"]})
+@pytest.mark.parametrize(
+    "pattern", ["model.layers.1.*", "*.1.mlp.experts.*.up_proj", "model.layers.1.mlp.experts.5"]
+)
+def test_experts_can_be_excluded_on_load(pattern):
+    config = NVFP4Config.from_config({"quantization": "nvfp4", "ignore": [pattern]})
     keys = [f"ernie.layers.{n}.mlp.experts.{{}}.down_proj.weight" for n in (1, 10)]
-    layers = [
-        layer_with(moe_intermediate_size=I, weight_key_map={"down_proj_expert_weight_key": key})
-        for key in keys
-    ]
+    sizes = {"moe_intermediate_size": I, "num_experts": E}
+    layers = [layer_with(**sizes, weight_key_map={"down_proj_expert_weight_key": k}) for k in keys]
     assert [config.get_quant_method(layer) is not None for layer in layers] == [False, True]
 
 

@@ -98,7 +98,7 @@ class NVFP4Config:
             # Experts that the files lack get our method, which reports them as missing.
             return stored.get(name, is_moe)
         return name.rpartition(".")[2] not in _ALWAYS_FLOAT and not names.is_excluded(
-            name, self.exclude_modules
+            layer, self.exclude_modules
         )
 
     def _stored_in(self, folder: str | None) -> dict[str, bool] | None:

@@ -19,6 +19,7 @@ _LINEAR = {
     "o_proj": (),
     "down_proj": (),
 }
+_MLP = ("gate_proj", "up_proj", "up_gate_proj", "down_proj")
 _HOLDER = {module: layer for layer, merged in _LINEAR.items() for module in (layer, *merged)}
 _ROOT = re.compile(r"^(language_model\.)?(model|ernie|deepseek_v3|qwen2)\.(language_model\.)?")
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+|\{\})\..*")
@@ -50,10 +51,15 @@ def name_of(layer: Any) -> str:
     return _NUMBER.sub(lambda number: str(int(number[0]) + first), _ROOT.sub("model.", name))
 
 
-def is_excluded(name: str, patterns: Iterable[str]) -> bool:
+def is_excluded(layer: Any, patterns: Iterable[str]) -> bool:
     """Whether a name, a shell wildcard or a `re:` pattern covers any module of the layer."""
+    name = name_of(layer)
     parent, _, last = name.rpartition(".")
-    inside = ["experts.0.down_proj"] if last == "experts" else _LINEAR.get(last, ())
+    inside: Iterable[str] = _LINEAR.get(last, ())
+    if last == "experts":
+        # Other ranks' experts too: all the ranks must choose one method.
+        numbers = range(getattr(layer, "num_experts", 1))
+        inside = (f"experts.{number}.{module}" for number in numbers for module in _MLP)
     modules = [name, *(f"{parent}.{module}" for module in inside)]
     return any(_matches(module, pattern) for pattern in patterns for module in modules)
 
