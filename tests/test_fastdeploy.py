@@ -65,12 +65,9 @@ def test_a_failed_build_stops_fastdeploy(tree):
 def test_the_plugin_is_in_time_for_the_config_that_loads_it(tree, tmp_path):
     """A worker has not imported the models by the time that it makes its ModelConfig."""
     script = f"""if True:
-        import fastdeploy_import, json, logging, pathlib, sys, types
+        import fastdeploy_import, json, pathlib, sys, types
         from fastdeploy import config
         from whole_models import whole_model
-        logging.getLogger("paddle_moe_ops").setLevel("INFO")
-        logging.getLogger("paddle_moe_ops").addHandler(logging.StreamHandler())
-        logging.getLogger("paddle_moe_ops").propagate = False
         folder = pathlib.Path({str(tmp_path)!r})
         whole_model("qwen3_moe_modelopt_i192_split", folder)
         values = json.loads((folder / "config.json").read_text())
