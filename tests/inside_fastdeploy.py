@@ -4,6 +4,7 @@ FASTDEPLOY_SRC=<tree> python -m pytest tests/inside_fastdeploy.py
 """
 
 import copy
+import importlib
 import inspect
 import json
 import re
@@ -65,7 +66,7 @@ def run_block(models, name, key="out"):
 
 def linear_layers(model):
     return {
-        re.sub(r"^ernie\.", "model.", name): layer
+        re.sub(r"^(ernie|qwen2)\.", "model.", name): layer
         for name, layer in model.named_sublayers()
         if isinstance(layer, LinearBase) and not name.endswith((".gate", "kv_b_proj"))
     }
@@ -122,6 +123,21 @@ def test_published_checkpoints(device, tmp_path, name, attention):
     is_nvfp4 = attention in ("modelopt", "ct")
     assert nvfp4_layers(model) == {n for n in linear_layers(model) if is_nvfp4 or ".mlp." in n}
     run_block([model], name)
+    check_linear_layers(model, tensors)
+
+
+def test_a_dense_qwen2(cpu, tmp_path):
+    """FastDeploy's names for its layers begin with `qwen2`."""
+    settings = {"architectures": ["Qwen2ForCausalLM"], "intermediate_size": 64}
+    whole_model(SPLIT, tmp_path, "modelopt", attention_bias=True, **settings)
+    rng = np.random.default_rng(0)
+    with altered(tmp_path) as tensors:
+        for name in [name for name in tensors if ".mlp." in name]:
+            del tensors[name]
+        for role, shape in {"gate": (64, 128), "up": (64, 128), "down": (128, 64)}.items():
+            put_matrix(tensors, f"model.layers.0.mlp.{role}_proj", shape, "modelopt", rng)
+    model = worker.load(tmp_path)
+    assert len(nvfp4_layers(model)) == 4
     check_linear_layers(model, tensors)
 
 
@@ -234,6 +250,16 @@ def test_bad_tensors_are_named(cpu, tmp_path, name, value, message):
         worker.load(tmp_path)
 
 
+def test_int8_beside_nvfp4_is_refused(cpu, tmp_path):
+    whole_model("qwen3_moe_ct", tmp_path)
+    with altered(tmp_path) as tensors:
+        name = "model.layers.0.self_attn.o_proj.weight"
+        tensors[name] = np.ones(tensors[name].shape, np.int8)
+        tensors[f"{name}_scale"] = np.full((len(tensors[name]), 1), 0.01, BF16)
+    with pytest.raises(CheckpointError, match=r"o_proj.weight is I8"):
+        worker.load(tmp_path)
+
+
 def test_block_scales_stored_as_bytes(device, tmp_path):
     whole_model(SPLIT, tmp_path)
     with altered(tmp_path) as tensors:
@@ -248,6 +274,16 @@ def test_rope_parameters(cpu, tmp_path):
     attention = model.model.layers[0].self_attn
     assert (attention.rope_theta, attention.rope_scaling_factor) == (5e6, 40)
     assert model.fd_config.model_config.partial_rotary_factor == 0.5
+
+
+def test_rope_parameters_of_a_vision_model(cpu, tmp_path):
+    """Against what FastDeploy makes of transformers 4's spelling."""
+    rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    whole_model(SPLIT, tmp_path / "4", rope_scaling=rope)
+    whole_model(SPLIT, tmp_path / "5", rope_parameters=rope)
+    old, new = (worker.config.ModelConfig({"model": str(tmp_path / name)}) for name in "45")
+    assert (new.rope_3d, new.freq_allocation) == (old.rope_3d, old.freq_allocation)
+    assert new.rope_scaling.items() >= old.rope_scaling.items()
 
 
 def test_a_quantized_kv_cache_is_mentioned(cpu, tmp_path, caplog):
@@ -306,6 +342,7 @@ def test_glms_16_bit_draft_layer(device, tmp_path):
     [
         ("FD_USE_BLOCK_WISE_CUDA_GRAPH", {}, "FD_USE_BLOCK_WISE_CUDA_GRAPH=1"),
         ("FD_ENABLE_MODEL_LOAD_CACHE", {}, "FD_ENABLE_MODEL_LOAD_CACHE=1"),
+        ("FD_NVFP4_LOAD_BLOCKSCALE_LEAVE", {}, "FD_NVFP4_LOAD_BLOCKSCALE_LEAVE=1"),
         (None, {"enable_eplb": True}, "--enable-eplb"),
         (None, {"use_internode_ll_two_stage": True}, "--use-internode-ll-two-stage"),
     ],
@@ -376,6 +413,27 @@ def test_quantizing_dense_layers_on_load(device, tmp_path):
     for module in (module for layer in nvfp4_layers(model) for module in modules_in(layer)):
         tensors[f"{module}.weight"] = through_nvfp4(matrix_of(tensors, module))
     check_linear_layers(model, tensors)
+
+
+def test_interleaved_q_k_and_v_on_load(cpu, tmp_path):
+    """Models that FastDeploy takes from PaddleFormers have each group of heads together."""
+    layers = importlib.import_module("fastdeploy.model_executor.models.paddleformers.base")
+    if not hasattr(layers, "PaddleFormersQKVParallelLinear"):
+        pytest.skip("FastDeploy 2.5 has no such layer")
+    # Not a square q, whose axes that layer's loader mixes up.
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    whole_model("qwen3_moe_bf16", tmp_path, **sizes)
+    whole = worker.configure(tmp_path, {"quantization": "nvfp4", "quantize_dense": True})
+    layer = layers.PaddleFormersQKVParallelLinear(whole, "model.layers.0.self_attn.qkv_proj")
+    rng, hidden, groups = np.random.default_rng(0), layer.hidden_size, []
+    for shard, heads, gain in (("q", 4, 1), ("k", 2, 4), ("v", 2, 0.25)):
+        matrix = rounded(gain * rng.normal(size=(heads * layer.head_dim, hidden)), "bfloat16")
+        layer.weight.weight_loader(layer.weight, tensor(matrix, "bfloat16"), shard)
+        groups.append(matrix.reshape(2, -1, hidden))
+    layer.quant_method.process_weights_after_loading(layer)
+    x = rounded(rng.normal(size=(3, hidden)), "bfloat16")
+    expected = x @ np.concatenate(groups, 1).reshape(-1, hidden).T
+    assert_close(layer(tensor(x, "bfloat16")), expected, "bfloat16")
 
 
 def test_quantizing_a_transformers_5_checkpoint_on_load(cpu, tmp_path):
