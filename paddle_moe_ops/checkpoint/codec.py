@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
+from paddle_moe_ops.checkpoint.transpose import dense
 
 _LARGEST_PRODUCT = np.float32(6 * 448)  # of a code and a block scale
 
@@ -30,18 +30,8 @@ def _tensor(array: NDArray[Any]) -> Any:
 def encode(values: NDArray[Any], global_scale: float) -> Matrices:
     from paddle_moe_ops import functional as F
 
-    q = F.nvfp4_quantize(_tensor(_dense(values)), global_scale=global_scale)
+    q = F.nvfp4_quantize(_tensor(dense(values)), global_scale=global_scale)
     return Matrices(q.codes.numpy(), q.scales.numpy(), np.asarray(global_scale, np.float32))
-
-
-def _dense(matrix: NDArray[Any]) -> NDArray[Any]:
-    """Transposes in strips that stay in the cache: NumPy's own copy is several times slower."""
-    if matrix.strides[1] == matrix.itemsize:
-        return np.ascontiguousarray(matrix)
-    dense = np.empty(matrix.shape, matrix.dtype)
-    for first in range(0, matrix.shape[1], BLOCK_SIZE):
-        dense[:, first : first + BLOCK_SIZE] = matrix[:, first : first + BLOCK_SIZE]
-    return dense
 
 
 def decode(matrix: Matrices) -> NDArray[np.float32]:

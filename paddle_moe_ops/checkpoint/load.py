@@ -12,6 +12,7 @@ from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
 from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
+from paddle_moe_ops.checkpoint.transpose import copy_into
 
 _READERS = 8  # a thread that faults waits for the disk, so each is one request in flight
 
@@ -41,7 +42,7 @@ def stack_of(
         begin, end = offset + channels.start, offset + channels.stop
         part = whole.columns(begin, end) if axis else whole.rows(np.s_[begin:end])
         for to, source in zip(stack[:2], part[:2], strict=True):
-            to[expert, : source.shape[0], : source.shape[1]] = source
+            copy_into(to[expert, : source.shape[0], : source.shape[1]], source)
         stack.global_scale[expert] = part.global_scale
 
     with ThreadPoolExecutor(_READERS) as pool:
@@ -67,7 +68,7 @@ def float_stack_of(role: Role, weights: Sequence[Stored], share: range) -> NDArr
         whole = floats_of(weights[expert])
         part = whole[:, channels] if role == "down" else whole[channels]
         n, k = part.shape
-        stack[expert, :n, :k] = part if part.dtype == dtype else as_float32(part)
+        copy_into(stack[expert, :n, :k], part if part.dtype == dtype else as_float32(part))
 
     # Decoding runs on Paddle's current device, so it stays in this thread.
     with ThreadPoolExecutor(_READERS) as pool:

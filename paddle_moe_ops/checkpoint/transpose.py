@@ -1,0 +1,36 @@
+"""Copying matrices that a file or a Paddle layer holds transposed."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_BAND = 256  # columns, a cache line of each of which fits in L1
+_CACHE_LINE = 64
+
+
+def copy_into(to: NDArray[Any], matrix: NDArray[Any]) -> None:
+    """`to[...] = matrix`, but several times as fast if the latter is a transposed view.
+
+    Its columns often lie a power of two apart, and so compete for a few sets of the cache. Each
+    band of them first moves to a buffer where they lie an odd number of lines apart.
+    """
+    rows, columns = matrix.shape
+    if matrix.strides[1] == matrix.itemsize:
+        to[...] = matrix
+        return
+    lines = -(-rows * matrix.itemsize // _CACHE_LINE) | 1
+    buffer = np.empty((_BAND, lines * _CACHE_LINE // matrix.itemsize), matrix.dtype)
+    for first in range(0, columns, _BAND):
+        band = buffer[: columns - first, :rows]
+        band[...] = matrix[:, first : first + _BAND].T
+        to[:, first : first + _BAND] = band.T
+
+
+def dense(matrix: NDArray[Any]) -> NDArray[Any]:
+    """As `np.ascontiguousarray`."""
+    if matrix.flags.c_contiguous:
+        return matrix
+    copy = np.empty(matrix.shape, matrix.dtype)
+    copy_into(copy, matrix)
+    return copy
