@@ -234,6 +234,26 @@ def test_missing_tensors_are_named(cpu, tmp_path, lost, message):
 
 
 @pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("5.up_proj.weight", "lacks model.layers.0.mlp.experts.5.up_proj.weight"),
+        ("7.*", "has 7 of the 8 experts of model.layers.0.mlp.experts"),
+    ],
+)
+def test_tensors_missing_from_16_bit_experts_are_named(cpu, tmp_path, lost, message):
+    whole_model(SPLIT, tmp_path, "modelopt")
+    with altered(tmp_path) as tensors:
+        for module in {name.rpartition(".")[0] for name in tensors if ".experts." in name}:
+            weight = matrix_of(tensors, module).astype(BF16)
+            for name in [name for name in tensors if name.startswith(f"{module}.")]:
+                del tensors[name]
+            if not re.search(f"experts.{lost}$", f"{module}.weight"):
+                tensors[f"{module}.weight"] = weight
+    with pytest.raises(CheckpointError, match=message):
+        worker.load(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("name", "value", "message"),
     [
         ("weight_scale_2", np.float32("nan"), r"weight_scale_2 of .*\(expert 1, up\) is nan"),

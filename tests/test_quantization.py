@@ -1,6 +1,7 @@
 """The quantization methods without FastDeploy. test_fastdeploy.py has them inside it."""
 
 import json
+import pickle
 import re
 import subprocess
 import sys
@@ -244,6 +245,24 @@ def test_fp8_beside_nvfp4_is_decoded(cpu, tmp_path, name, shape, block):
     ((_, decoded),) = Contents(find_shards(tmp_path)).translate(tensors)
     spread = np.kron(scales.reshape(-(-192 // block[0]), -1), np.ones(block))[:192]
     np.testing.assert_array_equal(floats(decoded), weight.astype(np.float32) * spread)
+
+
+def test_a_draft_model_in_fp8_alone_is_refused(tmp_path):
+    """FastDeploy gives a draft's layers the main model's quantization config."""
+    name = "model.layers.0.self_attn.o_proj"
+    write_tensors(tmp_path / WEIGHTS, {f"{name}.weight": np.ones((32, 64), FP8)})
+    whole = SimpleNamespace(model_config=SimpleNamespace(model=str(tmp_path)))
+    layer = layer_with(prefix=name, weight_shape=[64, 32], fd_config=whole)
+    with pytest.raises(CheckpointError, match=r"o_proj.weight is FP8, in a folder that has no"):
+        NVFP4Config().get_quant_method(layer)
+
+
+def test_a_copy_of_the_config_takes_no_weights_along():
+    folder = CHECKPOINTS / "qwen3_moe_ct"
+    whole = SimpleNamespace(model_config=SimpleNamespace(model=str(folder)))
+    config = NVFP4Config()
+    assert config.get_quant_method(layer_with(moe_intermediate_size=I, fd_config=whole))
+    assert len(pickle.dumps(config)) < (folder / WEIGHTS).stat().st_size / 20
 
 
 def test_stacked_experts_are_refused():

@@ -1,12 +1,14 @@
 """Which layers are NVFP4, and where their weights come from."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.formats import Format
 from paddle_moe_ops.quantization import names
-from paddle_moe_ops.quantization.contents import Contents, find_shards
+from paddle_moe_ops.quantization.contents import Contents, Holding, find_shards
 from paddle_moe_ops.quantization.linear import NVFP4LinearMethod
 from paddle_moe_ops.quantization.moe import NVFP4MoEMethod
 from paddle_moe_ops.quantization.settings import setting
@@ -52,7 +54,7 @@ class NVFP4Config:
         self.quantize_on_load = quantize_on_load
         self.quantize_dense = quantize_dense
         self.exclude_modules = _patterns("exclude_modules", exclude_modules)
-        self._stored: dict[str, dict[str, bool] | None] = {}  # a draft model has its own folder
+        self._stored: dict[str, dict[str, Holding] | None] = {}  # a draft model has its own folder
 
     def name(self) -> str:
         return ON_LOAD if self.quantize_on_load else FROM_CHECKPOINT
@@ -87,6 +89,7 @@ class NVFP4Config:
 
     def _is_nvfp4(self, layer: Any) -> bool:
         name, is_moe = names.name_of(layer), names.is_moe(layer)
+        folder = setting(layer, "model_config.model")
         if self.quantize_on_load:
             if not is_moe and (
                 not self.quantize_dense
@@ -94,19 +97,26 @@ class NVFP4Config:
                 or type(layer).__name__ == _INTERLEAVED
             ):
                 return False
-        elif (stored := self._stored_in(setting(layer, "model_config.model"))) is not None:
+        elif (stored := self._stored_in(folder)) is not None:
             # Experts that the files lack get our method, which reports them as missing.
-            return stored.get(name, is_moe)
+            is_nvfp4, experts = stored.get(name, Holding(is_moe))
+            if is_moe and not is_nvfp4:
+                is_split = Path(folder, "rank0").is_dir()  # and so may hold only that rank's
+                if experts < (count := layer.num_local_experts if is_split else layer.num_experts):
+                    raise CheckpointError(
+                        f"{folder} has {experts} of the {count} experts of {name}"
+                    )
+            return is_nvfp4
         return name.rpartition(".")[2] not in _ALWAYS_FLOAT and not names.is_excluded(
             layer, self.exclude_modules
         )
 
-    def _stored_in(self, folder: str | None) -> dict[str, bool] | None:
+    def _stored_in(self, folder: str | None) -> dict[str, Holding] | None:
         if not folder:
             return None
         if folder not in self._stored:
             shards = find_shards(folder)
-            self._stored[folder] = Contents(shards).is_nvfp4 if shards else None
+            self._stored[folder] = Contents(shards).holdings() if shards else None
         return self._stored[folder]
 
 

@@ -2,8 +2,11 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -19,6 +22,7 @@ from paddle_moe_ops.quantization.names import holder_of
 
 _log = logging.getLogger(__name__)
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
+_OF_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 _UNSUPPORTED = {
     "pre_quant_scale": "NVFP4_AWQ and NVFP4_SVD are not supported",
     "_weight_scale_2": "FastDeploy cannot load NVFP4 experts that are stacked in one tensor",
@@ -40,12 +44,15 @@ def holds_nvfp4(folder: str | os.PathLike[str]) -> bool:
         return False  # whether it can be read is for FastDeploy to say
 
 
-class Contents:
-    """Goes by the tensors: a config's exclusions name modules that FastDeploy merges or renames.
+class Holding(NamedTuple):
+    """What the files have for one layer. Plain data, as FastDeploy copies configs deeply."""
 
-    Attributes:
-        is_nvfp4: for each layer that has weights in the files, whether all of them are NVFP4.
-    """
+    is_nvfp4: bool  # all of it
+    experts: int = 0  # counted only if it is not
+
+
+class Contents:
+    """Goes by the tensors: a config's exclusions name modules that FastDeploy merges or renames."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
@@ -68,12 +75,23 @@ class Contents:
                 # FastDeploy would take the integers for the weights, and pass over the scales.
                 raise CheckpointError(f"{name} is {dtype}, but only FP8 can be read beside NVFP4")
             modules.add(module)
-        self.is_nvfp4: dict[str, bool] = {}
+        self._modules: dict[str, set[str]] = {}  # by layer
         for module in modules:
             if not Names(f"{module}.weight").is_in(shards):
                 raise CheckpointError(f"{module}.weight is missing, though its scales are there")
             if layer := holder_of(module):
-                self.is_nvfp4[layer] = self.is_nvfp4.get(layer, True) and module in self._nvfp4
+                self._modules.setdefault(layer, set()).add(module)
+        self._packed = {layer for layer, held in self._modules.items() if held <= self._nvfp4}
+
+    def holdings(self) -> dict[str, Holding]:
+        """For each layer that has weights in the files."""
+        if self._fp8 and not self._nvfp4:
+            # Such a folder is not translated, and FastDeploy would cast it without its scales.
+            raise CheckpointError(f"{min(self._fp8)}.weight is FP8, in a folder that has no NVFP4")
+        return {
+            layer: Holding(True) if layer in self._packed else Holding(False, _whole_experts(held))
+            for layer, held in self._modules.items()
+        }
 
     def translate(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """ModelOpt's spelling for the layers that stay NVFP4, and floats for all the others."""
@@ -82,7 +100,7 @@ class Contents:
             module = name.rpartition(".")[0]
             names = Names(f"{module}.weight")
             is_weight = name in (names.weight, names.packed)
-            if self.is_nvfp4.get(holder_of(module) or ""):
+            if holder_of(module) in self._packed:
                 if name == names.divisor:
                     with np.errstate(divide="ignore"):
                         yield names.multiplier, _on_host(1 / self._shards.read_float32(name, (1,)))
@@ -104,6 +122,16 @@ class Contents:
         matrix = read_weight(self._shards, f"{module}.weight", (rows, 2 * columns)).values
         assert isinstance(matrix, Matrices)
         return codec.decode(matrix)
+
+
+def _whole_experts(modules: set[str]) -> int:
+    """Refuses one that lacks a projection, for which FastDeploy's own method would leave zeros."""
+    found = [match.groups() for match in map(_OF_EXPERT.fullmatch, modules) if match]
+    stems, numbers, projections = (sorted({parts[i] for parts in found}) for i in range(3))
+    for module in map(".".join, product(stems, numbers, projections)):
+        if module not in modules:
+            raise CheckpointError(f"the checkpoint lacks {module}.weight")
+    return len(numbers)
 
 
 def _on_host(array: NDArray[np.floating]) -> Tensor:
