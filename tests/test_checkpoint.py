@@ -248,6 +248,16 @@ def test_a_truncated_file(folder, size):
     assert_refused(folder, "model.safetensors is truncated")
 
 
+@pytest.mark.parametrize(("shift", "message"), [(48, "is truncated"), (-48, "is damaged")])
+def test_bytes_lost_or_repeated_before_another_layer(folder, shift, message):
+    """As a badly resumed download leaves it: the block's tensors are in the file, but displaced."""
+    with altered(folder) as tensors:
+        tensors["model.norm.weight"] = np.ones(256, "f")
+    content = (folder / WEIGHTS).read_bytes()
+    (folder / WEIGHTS).write_bytes(content[:-2048] + content[-2048 + shift :])
+    assert_refused(folder, f"model.safetensors {message}")
+
+
 def one_nan(old):
     old[-1, 2] = np.nan
     return old

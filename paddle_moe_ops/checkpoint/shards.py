@@ -74,6 +74,7 @@ class Shard:
         except (TypeError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} is truncated, or is no safetensors file") from error
         self._header.pop(_METADATA, None)
+        self._require_whole()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._header)
@@ -91,9 +92,19 @@ class Shard:
             raise CheckpointError(f"{self.path} has a damaged header entry for {name}") from error
         if dtype in _STORAGE and end - begin != math.prod(shape) * _STORAGE[dtype].itemsize:
             raise CheckpointError(f"{self.path} gives {name} {end - begin} bytes for shape {shape}")
-        if end > len(self._data):
-            raise CheckpointError(f"{self.path} is truncated: {name} runs past its end")
         return Entry(dtype, tuple(shape), self._data[begin:end])
+
+    def _require_whole(self) -> None:
+        """Bytes lost or gained anywhere displace all later tensors, and only the size shows it."""
+        try:
+            ends = (entry["data_offsets"][1] for entry in self._header.values())
+            missing = max(ends, default=0) - len(self._data)
+        except (LookupError, TypeError) as error:
+            raise CheckpointError(f"{self.path} has a damaged header") from error
+        if missing > 0:
+            raise CheckpointError(f"{self.path} is truncated: it lacks {missing} bytes")
+        if missing:
+            raise CheckpointError(f"{self.path} is damaged: it has {-missing} bytes too many")
 
 
 def write_shard(path: Path, entries: Mapping[str, Entry]) -> None:
