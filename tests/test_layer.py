@@ -90,6 +90,20 @@ def test_a_partial_load_takes_effect_and_a_refused_one_loses_nothing(device):
     assert_close(block(tensor(x, "bfloat16")), 2 * expected, "bfloat16")
 
 
+@pytest.mark.filterwarnings("ignore:Skip loading")
+@pytest.mark.parametrize("run_between", [False, True])
+def test_codes_and_their_scales_come_in_different_loads(cpu, run_between):
+    source, x, expected = load(*BLOCKS[-1])
+    first = source.state_dict()
+    second = {key: first.pop(key) for key in list(first) if key.endswith("weight_scale")}
+    block = NVFP4MoE(**asdict(source.config))
+    block.set_state_dict(first)
+    if run_between:
+        block(tensor(x))
+    block.set_state_dict(second)
+    assert_close(block(tensor(x)), expected, "float32")
+
+
 @pytest.mark.parametrize(
     ("key", "change", "message"),
     [

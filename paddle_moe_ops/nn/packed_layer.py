@@ -45,6 +45,16 @@ def _require_like(name: str, array: NDArray[Any], blank: NDArray[Any]) -> None:
         raise ValueError(f"{name} must be finite")
 
 
+def _hidden_codes(state: State) -> State:
+    """The entries that packing would not give back: it drops the codes under a zero scale."""
+    return {
+        name: codes
+        for name, codes in state.items()
+        if (scales := state.get(f"{name}_scale")) is not None
+        and codes.reshape(*scales.shape, -1)[scales << 1 == 0].any()  # zero of either sign
+    }
+
+
 class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
     """Keeps its weights out of Paddle's parameters and buffers, which a cast would corrupt.
 
@@ -63,6 +73,7 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
         self._anchor = [paddle.to_tensor([0])]
         self._packed: Weights | None = None
         self._unpacked: State | None = None  # newer than `_packed`
+        self._hidden: State = {}  # codes whose scales a later load may bring
         self._traced = False
 
     def _blank_state(self) -> State:
@@ -109,7 +120,7 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             # If packing refuses the new state, the layer keeps its old one.
             state, self._unpacked = self._unpacked or self._blank_state(), None
             with _eagerly():
-                self._replace(self._pack(state))
+                self._take(state)
         assert self._packed is not None
         if not in_dynamic_mode() and not self._traced:
             self._traced = True
@@ -117,6 +128,10 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             for tensor in self._tensors(self._packed):
                 # A program tells its weights apart by name, and `_eagerly` restarts Paddle's count.
                 tensor.name = f"moe_ops_packed_{next(_serial_numbers):06}"
+
+    def _take(self, state: State) -> None:
+        self._replace(self._pack(state))
+        self._hidden = _hidden_codes(state)
 
     def _replace(self, weights: Weights) -> None:
         if self._packed is None or not self._traced:
@@ -129,7 +144,9 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
     def _state(self) -> State:
         if self._unpacked is not None:
             return self._unpacked
-        return self._blank_state() if self._packed is None else self._unpack(self._packed)
+        if self._packed is None:
+            return self._blank_state()
+        return self._unpack(self._packed) | self._hidden
 
     def _set_entry(
         self, name: str, shape: tuple[int, ...], before: State | None, value: Any
@@ -150,11 +167,10 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             self._prepare()
         except (TypeError, ValueError):
             if before is not None:
-                self._replace(self._pack(before))
+                self._take(before)
             raise
         if not is_last:
-            # Packing drops the codes under a zero scale, whose new scales may be still to come.
-            self._unpacked = state
+            self._unpacked = state  # spares the next entry an unpacking
 
     def _state_dict_impl(
         self,
