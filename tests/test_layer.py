@@ -120,6 +120,15 @@ def test_a_bad_state_is_refused(cpu, key, change, message):
     assert_close(block(tensor(x)), expected, "float32")
 
 
+def test_an_entry_keeps_the_value_that_it_is_given(cpu):
+    block, x, expected = load(*BLOCKS[0])
+    state, key = block.state_dict(), "experts.down_proj.weight_scale_2"
+    state[key].set_value(2 * state[key].numpy())
+    assert_close(block(tensor(x)), 2 * expected, "float32")
+    block.set_state_dict(state)
+    assert_close(block(tensor(x)), 2 * expected, "float32")
+
+
 def test_a_deep_copy(cpu):
     block, x, expected = load(*BLOCKS[-1])
     assert_close(copy.deepcopy(block)(tensor(x)), expected, "float32")

@@ -149,14 +149,16 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
         return self._unpack(self._packed) | self._hidden
 
     def _set_entry(
-        self, name: str, shape: tuple[int, ...], before: State | None, value: Any
+        self, name: str, host: paddle.Tensor, loading: bool, before: State | None, value: Any
     ) -> None:
         if isinstance(value, paddle.Tensor):
             is_float8 = "float8_e4m3fn" in str(value.dtype)
             value = value.numpy().view(np.uint8) if is_float8 else value.numpy()
         array = np.array(value)
-        if array.shape != shape:
-            raise ValueError(f"{name} must have shape {list(shape)}, but has {list(array.shape)}")
+        if list(array.shape) != (shape := list(host.shape)):
+            raise ValueError(f"{name} must have shape {shape}, but has {list(array.shape)}")
+        if not loading:  # the caller's state dict may yet be saved, or loaded back
+            host.get_tensor().set(array, paddle.CPUPlace())
         self._unpacked = state = {**self._state(), name: array}
         # Loading goes in order, so this packs once. After a partial load, the next use does. But
         # a traced program's uses go unseen, and any entry may be the last that is loaded.
@@ -214,7 +216,7 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             # Unlike a plain tensor, a parameter takes attributes in every Paddle.
             entries[name] = tensor = EagerParamBase(host.shape, host.dtype, trainable=False)
             host._share_underline_tensor_to(tensor)
-            tensor.set_value = partial(self._set_entry, name, array.shape, before)
+            tensor.set_value = partial(self._set_entry, name, host, loading, before)
         return entries
 
     def _apply(self, func: Any, device: Any, *args: Any, **kwargs: Any) -> None:
