@@ -25,6 +25,7 @@ from hypothesis import strategies as st
 from tensors import assert_close, tensor
 
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError
+from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.nn import NVFP4MoE
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -319,6 +320,37 @@ def test_what_was_left_in_floats_is_not_quantized(folder, left, unquantized):
             tensors[name] = reference.Weight(*parts).decode()
     assert NVFP4MoE.from_pretrained(folder, 1).config.unquantized == unquantized
     assert_loads(folder)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "change", "message"),
+    [
+        ("weight", one_nan, " holds NaN"),
+        ("weight", lambda old: old.T, r" has shape \[96, 64\], but config.json implies \[64, 96"),
+        ("weight_scale", None, " is missing"),
+    ],
+)
+def test_a_bad_fp8_shared_expert_is_named(tmp_path, suffix, change, message):
+    name = f"backbone.layers.1.mixer.shared_experts.up_proj.{suffix}"
+    with altered(folder := copy_of("nemotron_h_modelopt_fp8", tmp_path)) as tensors:
+        old = tensors.pop(name)
+        if change:
+            tensors[name] = change(old)
+    assert_refused(folder, name + message)
+
+
+def test_the_input_scale_of_an_fp8_shared_expert_replaces_no_other(folder):
+    """For a rank that holds only some of the experts, and so looks for the largest scale itself."""
+    with altered(folder) as tensors:
+        shared = f"{BLOCK}.shared_experts.up_proj"
+        tensors[f"{shared}.weight"] = np.ones((128, 256), ml_dtypes.float8_e4m3fn)
+        tensors[f"{shared}.weight_scale"] = tensors.pop(f"{shared}.weight_scale_2")
+        tensors[f"{shared}.input_scale"] = np.float32(100)
+        del tensors[f"{EXPERT}.input_scale"]
+    reader = MoEReader(Checkpoint(folder), 1)
+    reader.kept = range(3, 4)
+    expected = tensors[f"{BLOCK}.experts.0.up_proj.input_scale"]  # ModelOpt gives all the same
+    assert reader.input_scale("up", *reader.routed("up")) == expected
 
 
 @pytest.mark.parametrize(

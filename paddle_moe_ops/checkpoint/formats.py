@@ -14,6 +14,7 @@ from paddle_moe_ops.checkpoint.folder import Folder
 QUANT_CONFIG = "hf_quant_config.json"
 # Whole names: NVFP4_AWQ, for one, has tensors of the same shapes and another meaning.
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
+_DECODED = ("FP8", "MXFP8")  # which the modules beside the routed experts may be
 _COMPRESSED_FORMAT = "nvfp4-pack-quantized"
 _READABLE = "only NVFP4 (ModelOpt's or compressed-tensors') and unquantized weights can be read"
 
@@ -48,9 +49,13 @@ class Format:
 
     def require_nvfp4(self, block: str) -> None:
         """Under mixed precision, check what is declared of the modules in `block`."""
-        for module, settings in self._modules.items():
-            if f"{module}.".startswith(f"{block}.".lower()):
-                _require_algorithm(module, section(settings, f"the entry of {module}"))
+        prefix = f"{block}.".lower()
+        for module, entry in self._modules.items():
+            if f"{module}.".startswith(prefix):
+                settings = section(entry, f"the entry of {module}")
+                is_routed = f"{module}.".startswith(f"{prefix}experts.")
+                if is_routed or str(settings.get("quant_algo")).upper() not in _DECODED:
+                    _require_algorithm(module, settings)
 
     def _modelopt(self, settings: dict[str, Any]) -> str:
         algorithm = str(settings.get("quant_algo") or settings.get("moe_quant_algo") or "").upper()

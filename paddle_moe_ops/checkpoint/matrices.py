@@ -99,6 +99,9 @@ class Names(NamedTuple):
         is_plain = self.packed not in shards and self.block_scales not in shards
         return is_plain and shards.dtype(self.weight) in FLOATS
 
+    def is_fp8(self, shards: Shards) -> bool:
+        return self.weight in shards and shards.dtype(self.weight) == "F8_E4M3"
+
     def all(self) -> Iterator[str]:
         yield from (self.weight, self.block_scales, self.multiplier, self.packed, self.divisor)
         yield from (self.input_multiplier, self.input_divisor)

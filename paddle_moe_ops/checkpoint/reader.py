@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe_ops._format import is_usable_scale
-from paddle_moe_ops.checkpoint import codec
+from paddle_moe_ops.checkpoint import codec, fp8
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.errors import CheckpointError
@@ -103,7 +103,7 @@ class MoEReader:
         if not self._shared_width:
             return None
         shape = _oriented(role, self._shared_width, self.config.hidden_size)
-        return read_weight(self._shards, self._shared_name(role), shape)
+        return self._dense(self._shared_name(role), shape)
 
     def weights(self, role: Role) -> list[Stored]:
         """`routed`, then `shared` if there is one."""
@@ -116,7 +116,7 @@ class MoEReader:
             return []
         shapes = (latent, self.config.hidden_size), (self.config.hidden_size, latent)
         return [
-            read_weight(self._shards, f"{self.block}.{module}.weight", shape)
+            self._dense(f"{self.block}.{module}.weight", shape)
             for module, shape in zip(LATENT_MODULES, shapes, strict=True)
         ]
 
@@ -128,7 +128,7 @@ class MoEReader:
         # `pack_experts` would replace it with the largest in its stack, but sees only those kept.
         names = [self.expert_name(expert, role) for expert in range(self.config.num_experts)]
         names = [self.stack_name(role)] if self.is_stacked else names
-        if self._shared_width and not self.config.latent_size:
+        if self._shared_width and not self.config.latent_size and not self.unquantized():
             names.append(self._shared_name(role))
         scales = np.array([read_input_scale(self._shards, name) for name in names], np.float32)
         return float(scales[is_usable_scale(scales)].max(initial=0)) if weight.name in names else 0
@@ -136,13 +136,15 @@ class MoEReader:
     def unquantized(self) -> tuple[str, ...]:
         """The modules that are to run as floats, as `NVFP4MoE` names them. Reads only headers.
 
-        One float matrix is enough. Of a checkpoint that is all floats, the experts get quantized.
+        One float or FP8 matrix is enough. Of a checkpoint that is all floats, the experts get
+        quantized.
         """
+        shards = self._shards
         return tuple(
             module
             for module, names in self._weight_names().items()
             if (self.checkpoint.is_quantized or module in LATENT_MODULES)
-            and any(Names(name).is_float(self._shards) for name in names)
+            and any(name.is_float(shards) or name.is_fp8(shards) for name in map(Names, names))
         )
 
     def expert_name(self, expert: int, role: Role) -> str:
@@ -171,6 +173,13 @@ class MoEReader:
         if self.family.stacks.interleaved:
             return np.s_[part::2]
         return np.s_[part * rows : (part + 1) * rows]
+
+    def _dense(self, name: str, shape: tuple[int, int]) -> Stored:
+        """A matrix that every token visits. Unlike a routed expert's it may be FP8."""
+        if not Names(name).is_fp8(self._shards):
+            return read_weight(self._shards, name, shape)
+        self._shards.read(name, ("F8_E4M3",), shape)  # checks the shape
+        return Stored(name, fp8.decode(self._shards, name))
 
     def _floats(self, tensor: str, rows: int) -> NDArray[Any]:
         """A small matrix, which a recipe may have quantized with the rest."""

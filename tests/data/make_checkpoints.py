@@ -25,7 +25,7 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from modelopt.torch.export import export_hf_checkpoint
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -172,6 +172,7 @@ class Case:
     producer: str
     settings: dict = field(default_factory=dict)  # on top of the family's
     exclude: tuple[str, ...] = ()  # ModelOpt's wildcards for what stays in bf16
+    fp8: tuple[str, ...] = ()  # and for what becomes FP8, with one scale for each matrix
     fused: bool = False  # save the experts as transformers holds them in memory
     rename: tuple[str, str] | None = None  # ModelOpt's prefix, and the published one
     x_std: float = 1.0
@@ -201,6 +202,14 @@ CASES = [
         {"moe_latent_size": 48},
         exclude=("*latent_proj*",),
         variant="float_latent",
+    ),
+    Case(
+        "nemotron_h",
+        "modelopt",
+        {"moe_latent_size": 48},
+        exclude=("*fc2_latent_proj*",),
+        fp8=("*shared_experts*", "*fc1_latent_proj*"),
+        variant="fp8",
     ),
     Case("glm4_moe", "modelopt", exclude=("*mlp.experts*",), variant="float_experts"),
     Case("gpt_oss", "modelopt", x_std=4.0, bias_limit=0.7),
@@ -268,6 +277,10 @@ def export_modelopt(case, source, target, recipe=mtq.NVFP4_DEFAULT_CFG):
     recipe = copy.deepcopy(recipe)
     for pattern in ("*self_attn*", "*mixer.[qkvo]_proj*", *case.exclude):
         recipe["quant_cfg"].append({"quantizer_name": pattern, "enable": False})
+    for pattern in case.fp8:
+        for quantizer in ("weight_quantizer", "input_quantizer"):
+            e4m3 = {"num_bits": (4, 3), "axis": None}
+            recipe["quant_cfg"].append({"quantizer_name": pattern + quantizer, "cfg": e4m3})
     tokens = torch.randint(3, VOCABULARY, (8, 32))
     mtq.quantize(model, recipe, lambda model: model(input_ids=tokens, use_cache=False))
     export_hf_checkpoint(model, export_dir=target)
@@ -331,7 +344,10 @@ def decode_modelopt(tensors):
     for name, tensor in tensors.items():
         if name.endswith(("weight_scale", "weight_scale_2", "input_scale")):
             continue
-        if tensor.dtype != torch.uint8:
+        if tensor.dtype == torch.float8_e4m3fn:
+            matrix = FP8QTensor(tensor.shape, torch.float32, tensor)
+            decoded[name] = matrix.dequantize(scale=tensors[f"{name}_scale"])
+        elif tensor.dtype != torch.uint8:
             decoded[name] = tensor
         elif tensor.ndim == 2:
             scales = tensors[f"{name}_scale"], tensors[f"{name}_scale_2"]
