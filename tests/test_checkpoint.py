@@ -161,6 +161,16 @@ def test_a_hub_that_fails(monkeypatch):
     assert_refused("owner/model", "did not give its config.json: connection lost")
 
 
+def test_a_shard_that_could_not_be_fetched_is_not_called_missing(monkeypatch):
+    def download(repository, file):
+        if file.endswith(".safetensors"):
+            raise huggingface_hub.errors.LocalEntryNotFoundError("check your connection")
+        return str(SHARDED / file)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert_refused("owner/model", r"did not give its model-0000.*: check your connection")
+
+
 def test_a_single_file_beside_stale_shards(folder):
     reshard(folder, 2)
     (folder / WEIGHTS).symlink_to(DEEPSEEK / WEIGHTS)

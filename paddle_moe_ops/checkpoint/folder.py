@@ -22,17 +22,17 @@ class Folder:
         if not (self._is_local or may_be_id):
             raise CheckpointError(f"{self.name} is neither a folder nor a Hugging Face id")
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, *, needed: bool = False) -> Path | None:
         # The name may come from an index file. Links are followed: the hub's cache is made of them.
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise CheckpointError(f"{self.name} names the file {file!r}, outside its folder")
         if not self._is_local:
-            return self._download(file)
+            return self._download(file, needed)
         path = Path(self.name, file)
         return path if path.is_file() else None
 
     def path(self, file: str) -> Path:
-        if path := self.find(file):
+        if path := self.find(file, needed=True):
             return path
         raise CheckpointError(f"{file} is missing from {self.name}")
 
@@ -62,7 +62,7 @@ class Folder:
             raise CheckpointError(f"{path} must hold a JSON object")
         return content
 
-    def _download(self, file: str) -> Path | None:
+    def _download(self, file: str, needed: bool) -> Path | None:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
 
@@ -70,7 +70,7 @@ class Folder:
             return Path(hf_hub_download(self.name, file))
         except Exception as error:  # its errors have no common base, and vary with its HTTP client
             # Offline, a file that is absent looks like one that was never fetched.
-            if isinstance(error, EntryNotFoundError) and file != "config.json":
+            if isinstance(error, EntryNotFoundError) and not needed:
                 return None
             raise CheckpointError(
                 f"{self.name} is not a folder, and Hugging Face did not give its {file}: {error}"
