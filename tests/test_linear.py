@@ -1,5 +1,6 @@
 import copy
 
+import ml_dtypes
 import numpy as np
 import paddle
 import pytest
@@ -58,6 +59,15 @@ def test_it_takes_a_module_of_a_checkpoint(device):
     x = X[0, :, :64]
     expected = reference.round_activations(x, state["input_scale"]) @ weight.decode().T
     assert_close(layer(tensor(x, "bfloat16")), expected, "bfloat16")
+
+
+def test_it_takes_arrays_of_ml_dtypes(cpu):
+    _, state, expected = random_layer()
+    bias = state["bias"].astype(ml_dtypes.bfloat16)
+    scales = state["weight_scale"].view(ml_dtypes.float8_e4m3fn)
+    layer = NVFP4Linear(INPUTS, OUTPUTS)
+    assert layer.set_state_dict(state | {"bias": bias, "weight_scale": scales}) == ([], [])
+    assert_close(layer(tensor(X)), expected - state["bias"] + bias.astype("f"), "float32")
 
 
 def test_a_parent_of_two_is_saved_loaded_moved_and_cast(device, tmp_path):

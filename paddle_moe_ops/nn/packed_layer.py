@@ -18,6 +18,8 @@ from paddle_moe_ops.nn.parts import Change, Modules, Part, Read, State, for_any_
 
 Weights = dict[str, Any]  # by the name of their part
 
+# The types of ml_dtypes, whose bits a state holds.
+_HELD_AS: dict[str, Any] = {"bfloat16": BFLOAT16_BITS, "float8_e4m3fn": np.uint8}
 _serial_numbers = itertools.count()
 
 
@@ -155,6 +157,7 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             is_float8 = "float8_e4m3fn" in str(value.dtype)
             value = value.numpy().view(np.uint8) if is_float8 else value.numpy()
         array = np.array(value)
+        array = array.view(_HELD_AS.get(array.dtype.name, array.dtype))
         if list(array.shape) != (shape := list(host.shape)):
             raise ValueError(f"{name} must have shape {shape}, but has {list(array.shape)}")
         if not loading:  # the caller's state dict may yet be saved, or loaded back
