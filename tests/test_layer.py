@@ -90,6 +90,20 @@ def test_a_partial_load_takes_effect_and_a_refused_one_loses_nothing(device):
     assert_close(block(tensor(x, "bfloat16")), 2 * expected, "bfloat16")
 
 
+@pytest.mark.filterwarnings("ignore:Skip loading")
+@pytest.mark.parametrize("run_between", [False, True])
+def test_codes_and_their_scales_come_in_different_loads(cpu, run_between):
+    source, x, expected = load(*BLOCKS[-1])
+    first = source.state_dict()
+    second = {key: first.pop(key) for key in list(first) if key.endswith("weight_scale")}
+    block = NVFP4MoE(**asdict(source.config))
+    block.set_state_dict(first)
+    if run_between:
+        block(tensor(x))
+    block.set_state_dict(second)
+    assert_close(block(tensor(x)), expected, "float32")
+
+
 @pytest.mark.parametrize(
     ("key", "change", "message"),
     [
@@ -104,6 +118,15 @@ def test_a_bad_state_is_refused(cpu, key, change, message):
     with pytest.raises((TypeError, ValueError), match=f"{key} {message}"):
         block.set_state_dict({**state, key: change(state[key])})
     assert_close(block(tensor(x)), expected, "float32")
+
+
+def test_an_entry_keeps_the_value_that_it_is_given(cpu):
+    block, x, expected = load(*BLOCKS[0])
+    state, key = block.state_dict(), "experts.down_proj.weight_scale_2"
+    state[key].set_value(2 * state[key].numpy())
+    assert_close(block(tensor(x)), 2 * expected, "float32")
+    block.set_state_dict(state)
+    assert_close(block(tensor(x)), 2 * expected, "float32")
 
 
 def test_a_deep_copy(cpu):

@@ -18,6 +18,8 @@ from paddle_moe_ops.nn.parts import Change, Modules, Part, Read, State, for_any_
 
 Weights = dict[str, Any]  # by the name of their part
 
+# The types of ml_dtypes, whose bits a state holds.
+_HELD_AS: dict[str, Any] = {"bfloat16": BFLOAT16_BITS, "float8_e4m3fn": np.uint8}
 _serial_numbers = itertools.count()
 
 
@@ -45,6 +47,16 @@ def _require_like(name: str, array: NDArray[Any], blank: NDArray[Any]) -> None:
         raise ValueError(f"{name} must be finite")
 
 
+def _hidden_codes(state: State) -> State:
+    """The entries that packing would not give back: it drops the codes under a zero scale."""
+    return {
+        name: codes
+        for name, codes in state.items()
+        if (scales := state.get(f"{name}_scale")) is not None
+        and codes.reshape(*scales.shape, -1)[scales << 1 == 0].any()  # zero of either sign
+    }
+
+
 class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
     """Keeps its weights out of Paddle's parameters and buffers, which a cast would corrupt.
 
@@ -63,6 +75,7 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
         self._anchor = [paddle.to_tensor([0])]
         self._packed: Weights | None = None
         self._unpacked: State | None = None  # newer than `_packed`
+        self._hidden: State = {}  # codes whose scales a later load may bring
         self._traced = False
 
     def _blank_state(self) -> State:
@@ -109,7 +122,7 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             # If packing refuses the new state, the layer keeps its old one.
             state, self._unpacked = self._unpacked or self._blank_state(), None
             with _eagerly():
-                self._replace(self._pack(state))
+                self._take(state)
         assert self._packed is not None
         if not in_dynamic_mode() and not self._traced:
             self._traced = True
@@ -117,6 +130,10 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             for tensor in self._tensors(self._packed):
                 # A program tells its weights apart by name, and `_eagerly` restarts Paddle's count.
                 tensor.name = f"moe_ops_packed_{next(_serial_numbers):06}"
+
+    def _take(self, state: State) -> None:
+        self._replace(self._pack(state))
+        self._hidden = _hidden_codes(state)
 
     def _replace(self, weights: Weights) -> None:
         if self._packed is None or not self._traced:
@@ -129,17 +146,22 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
     def _state(self) -> State:
         if self._unpacked is not None:
             return self._unpacked
-        return self._blank_state() if self._packed is None else self._unpack(self._packed)
+        if self._packed is None:
+            return self._blank_state()
+        return self._unpack(self._packed) | self._hidden
 
     def _set_entry(
-        self, name: str, shape: tuple[int, ...], before: State | None, value: Any
+        self, name: str, host: paddle.Tensor, loading: bool, before: State | None, value: Any
     ) -> None:
         if isinstance(value, paddle.Tensor):
             is_float8 = "float8_e4m3fn" in str(value.dtype)
             value = value.numpy().view(np.uint8) if is_float8 else value.numpy()
         array = np.array(value)
-        if array.shape != shape:
-            raise ValueError(f"{name} must have shape {list(shape)}, but has {list(array.shape)}")
+        array = array.view(_HELD_AS.get(array.dtype.name, array.dtype))
+        if list(array.shape) != (shape := list(host.shape)):
+            raise ValueError(f"{name} must have shape {shape}, but has {list(array.shape)}")
+        if not loading:  # the caller's state dict may yet be saved, or loaded back
+            host.get_tensor().set(array, paddle.CPUPlace())
         self._unpacked = state = {**self._state(), name: array}
         # Loading goes in order, so this packs once. After a partial load, the next use does. But
         # a traced program's uses go unseen, and any entry may be the last that is loaded.
@@ -150,11 +172,10 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             self._prepare()
         except (TypeError, ValueError):
             if before is not None:
-                self._replace(self._pack(before))
+                self._take(before)
             raise
         if not is_last:
-            # Packing drops the codes under a zero scale, whose new scales may be still to come.
-            self._unpacked = state
+            self._unpacked = state  # spares the next entry an unpacking
 
     def _state_dict_impl(
         self,
@@ -198,7 +219,7 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
             # Unlike a plain tensor, a parameter takes attributes in every Paddle.
             entries[name] = tensor = EagerParamBase(host.shape, host.dtype, trainable=False)
             host._share_underline_tensor_to(tensor)
-            tensor.set_value = partial(self._set_entry, name, array.shape, before)
+            tensor.set_value = partial(self._set_entry, name, host, loading, before)
         return entries
 
     def _apply(self, func: Any, device: Any, *args: Any, **kwargs: Any) -> None:
