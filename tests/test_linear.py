@@ -70,6 +70,15 @@ def test_it_takes_arrays_of_ml_dtypes(cpu):
     assert_close(layer(tensor(X)), expected - state["bias"] + bias.astype("f"), "float32")
 
 
+def test_it_loads_onto_a_device_that_is_not_the_current_one(gpu):
+    _, state, expected = random_layer()
+    layer, x = NVFP4Linear(INPUTS, OUTPUTS), tensor(X, "bfloat16")
+    paddle.set_device("cpu")
+    layer.set_state_dict(state)
+    paddle.set_device(gpu)
+    assert_close(layer(x), expected, "bfloat16")
+
+
 def test_a_parent_of_two_is_saved_loaded_moved_and_cast(device, tmp_path):
     paddle.set_device("cpu")
     cases = [random_layer(precision, seed) for seed, precision in enumerate(PRECISIONS)]

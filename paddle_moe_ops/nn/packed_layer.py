@@ -102,7 +102,10 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
         return {name: part.map(weights[name], change) for name, part in self._parts.items()}
 
     def _upload(self, array: NDArray[Any]) -> paddle.Tensor:
-        return paddle.to_tensor(array, place=self._anchor[0].place)
+        place = self._anchor[0].place
+        tensor = paddle.to_tensor(array, place=place)
+        # Asked for any GPU, Paddle 3 puts an array of one number on its current device.
+        return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
 
     def _tensors(self, weights: Weights) -> list[paddle.Tensor]:
         found: list[paddle.Tensor] = []
