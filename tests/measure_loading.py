@@ -18,6 +18,9 @@ import numpy as np
 import paddle
 from files import WEIGHTS, write_tensors
 
+from paddle_moe_ops.checkpoint import Checkpoint
+from paddle_moe_ops.checkpoint.load import stack_of
+from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.nn import NVFP4MoE
 
 SIZES = "num_experts", "hidden_size", "intermediate_size"
@@ -69,6 +72,13 @@ def read_through(path):
             pass
 
 
+def gather(folder):
+    """All that loading does before Paddle gets the weights."""
+    reader = MoEReader(Checkpoint(folder), 0)
+    for role in reader.family.projections:
+        stack_of(role, reader.routed(role))
+
+
 def measure(folder, device):
     def allocated(statistic):
         memory = "host" if device == "cpu" else "device"
@@ -88,6 +98,7 @@ def measure(folder, device):
     del block
     return results | {
         "cold_read_seconds": seconds(partial(read_through, path), path, cold=True),
+        "cold_gather_seconds": seconds(partial(gather, folder), path, cold=True),
         "cold_load_seconds": seconds(load, path, cold=True),
         "cached_load_seconds": seconds(load, path, cold=False),
     }
