@@ -37,6 +37,7 @@ from paddle_moe_ops.checkpoint.shards import (
     as_float32,
     write_shard,
 )
+from paddle_moe_ops.checkpoint.transpose import dense
 
 _log = logging.getLogger(__name__)
 _ALGORITHM = "W4A16_NVFP4"
@@ -202,8 +203,8 @@ def _run(job: _Job, report: LayerReport) -> dict[str, Entry]:
         codes, scales, _ = _encode(floats, scale, report)
     else:
         experts = [_encode(matrix, scale, report) for matrix in floats]
-        codes = np.stack([expert.codes.T for expert in experts])
-        scales = np.stack([expert.scales.T for expert in experts])
+        codes = np.stack([dense(expert.codes.T) for expert in experts])
+        scales = np.stack([dense(expert.scales.T) for expert in experts])
     names = Names(job.name)
     entries = {
         names.weight: _entry("U8", codes),
