@@ -10,7 +10,7 @@ import reference_quantizer
 import reference_rope
 from tensors import W4A4_TOLERANCE, assert_close, cast, floats, nvfp4, pack, rounded, tensor
 
-from paddle_moe_ops import _native
+from paddle_moe_ops import _native, compat
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.distributed.stages import Stages
 from paddle_moe_ops.functional.elementwise import add, round_activations
@@ -120,6 +120,32 @@ def masked_moe(p, precision="w4a16"):
         p.mask(),
         W4A4_TOLERANCE if scales else None,
     )
+
+
+def compat_masked_moe(p):
+    gate, up, down = p.experts()
+    halves = (np.concatenate(pair, 1) for pair in zip(gate[:2], up[:2], strict=True))
+    w1, scales = reference.Weight(*halves, up.global_scale), p.input_scales("w4a4").values()
+    names = [("w1", "input_global_scale"), ("w2", "a2_global_scale")]
+    given = {}
+    for (name, inverse), weight, scale in zip(names, (w1, down), scales, strict=True):
+        given[name], given[inverse] = tensor(weight.codes), tensor(1 / scale)
+        given[f"{name}_blockscale"] = tensor(reference.swizzle(weight.scales))
+        given[f"{name}_alpha"] = tensor(scale * weight.global_scale)
+
+    def run(x, counts):
+        return compat.flashinfer_cutedsl_moe_masked((x, None), masked_m=counts, **given)
+
+    case = Case(
+        p.masked(),
+        run,
+        partial(reference.masked, partial(reference.expert_in_steps, w1, down, list(scales))),
+        "bfloat16",
+        p.mask(),
+        W4A4_TOLERANCE,
+    )
+    run(*case.tensors())  # packs the weights, which a graph cannot capture
+    return case
 
 
 def exchange(p, middle):
@@ -271,6 +297,7 @@ PACKED = {
     "moe_w4a4": partial(moe, precision="w4a4"),
     "masked_moe": masked_moe,
     "masked_moe_w4a4": partial(masked_moe, precision="w4a4"),
+    "compat_masked_moe": compat_masked_moe,
     "contiguous_gemm": contiguous_gemm,
     "masked_gemm": masked_gemm,
     "linear": linear,

@@ -111,6 +111,19 @@ def expert(x, experts, index, activation="silu", limit=7, **arrays):
     return project(activate(activation, *pair, limit), down, "down_bias", "down_input_scale")
 
 
+def expert_in_steps(gate_up, down, input_scales, x, index):
+    """FlashInfer's steps, which round to bfloat16 twice on the way."""
+
+    def project(x, weight, scales):
+        return round_activations(x, scales[index]) @ weight.decode(index).T
+
+    def to_bfloat16(x):
+        return x.astype(np.float32).astype(ml_dtypes.bfloat16).astype(np.float32)
+
+    gate, up = np.split(to_bfloat16(project(x, gate_up, input_scales[0])), 2, -1)
+    return project(to_bfloat16(activate("silu", gate, up)), down, input_scales[1])
+
+
 def moe(x, experts, ids, weights, weigh_inputs=False, **options):
     out = np.zeros(x.shape)
     for index in np.unique(ids[(ids >= 0) & (ids < len(experts[1].codes))]):

@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -164,14 +165,7 @@ class Moe:
         return compat.flashinfer_cutedsl_moe_masked(**{**self.arguments, **changes})
 
     def assert_right(self, out, counts):
-        """FlashInfer's steps, which round to bfloat16 twice on the way."""
-
-        def expert(x, e):
-            x = reference.round_activations(x, self.scales[0, e])
-            gate, up = np.split(rounded(x @ self.w1.decode(e).T, "bfloat16"), 2, -1)
-            x = rounded(reference.activate("silu", gate, up), "bfloat16")
-            return reference.round_activations(x, self.scales[1, e]) @ self.w2.decode(e).T
-
+        expert = partial(reference.expert_in_steps, self.w1, self.w2, self.scales)
         used = reference.mask(counts, self.x.shape[1])
         assert_close(
             out, reference.masked(expert, self.x, counts), "bfloat16", used, W4A4_TOLERANCE

@@ -140,6 +140,8 @@ def test_an_empty_batch(device, name):
     empty, full = (OPERATORS[name](Problem(sizes)) for sizes in [(0, 0), (3, 4)])
     out, usual = empty.run(*empty.tensors()), full.run(*full.tensors())
     assert (out.shape, out.dtype) == ([0 if n == 7 else n for n in usual.shape], usual.dtype)
+    if paddle.__version__ >= "3":  # before, an empty tensor has no place
+        assert str(out.place) == str(usual.place)
     full.check(usual)
 
 

@@ -11,10 +11,19 @@
 
 namespace moe::binding {
 
+// Paddle 2.6 gives an empty tensor neither memory nor a place.
+static bool has_place(const Tensor& tensor) {
+#if MOE_PADDLE_MAJOR < 3
+  return tensor.initialized();
+#else
+  return tensor.has_allocation();
+#endif
+}
+
 Call::Call(const Tensor& tensor, std::string name) : name_(std::move(name)) {
-  if (!tensor.initialized()) {
-    // Paddle 2.6 gives an empty tensor neither memory nor a place.
-    require(tensor.defined() && tensor.numel() == 0, name_, " holds no data");
+  require(tensor.initialized() || (tensor.defined() && tensor.numel() == 0), name_,
+          " holds no data");
+  if (!has_place(tensor)) {
     place_ = phi::CPUPlace();
     return;
   }

@@ -65,6 +65,10 @@ struct Pipeline {
     if constexpr (Blocking::kHopper) ptx::fence_shared_for_bulk();
   }
 
+  // Wide kernel: once the first consumer has issued a stage it says so, and the second takes note.
+  // A barrier's every phase must be waited for.
+  MOE_DEVICE void keep_step(int consumer, Cursor at) { consumer ? led.wait(at) : led.signal(at); }
+
   MOE_DEVICE void post(const Item& item, Cursor& at) {
     read.sleep_for_last_lap(at);
     if (lane_id() == 0) items[at.index] = item;
