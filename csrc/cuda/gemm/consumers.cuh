@@ -40,7 +40,6 @@ MOE_DEVICE void consume_item(const Params& p, Pipeline<Blocking>& pipeline, Curs
 #pragma unroll 1
   for (int unit = 0; unit < units; unit += Blocking::kStageUnits, at.advance()) {
     pipeline.full.wait(at);
-    if constexpr (Blocking::kHopper && !Blocking::kNarrow) pipeline.keep_step(consumer, at);
     __syncwarp();
     pipeline.empty.signal(at);
   }

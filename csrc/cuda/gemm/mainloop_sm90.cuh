@@ -91,7 +91,7 @@ MOE_DEVICE void multiply(Pipeline<WideSm90>& pipeline, Cursor& at, const UnitRea
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
       start(batch);
-      if (batch + 1 == kBatches) pipeline.keep_step(consumer, at);
+      if (batch + 1 == kBatches && consumer == 0) pipeline.led.signal(at);
       if (batch > 0) wgmma::wait<1>();
       decode(batch + 1);
       if (batch + 2 == kBatches && units > 0) pipeline.full.wait(next);
@@ -106,7 +106,7 @@ MOE_DEVICE void multiply(Pipeline<WideSm90>& pipeline, Cursor& at, const UnitRea
   }
   if (units > 0) {
     start(0), decode(1), start(1);
-    pipeline.keep_step(consumer, at);
+    if (consumer == 0) pipeline.led.signal(at);
     wgmma::wait<0>();
     pipeline.empty.signal(at);
     at.advance();

@@ -25,6 +25,7 @@ namespace moe::cuda::gemm {
 template <typename Blocking>
 struct NarrowShared {
   Census census;
+  ptx::Barrier ready;                               // the census is taken, and the pipeline set up
   bool yields;                                      // to the wide kernel
   int rows[kGatherWarps][NarrowSm90::kTileTokens];  // of the input, for the tile being gathered
   Pipeline<Blocking> pipeline;                      // the marks follow its last stage
@@ -152,10 +153,10 @@ MOE_DEVICE void take_census(Team team, const Params& p, NarrowShared<Blocking>& 
   if (yields) team.sync(), plan_tiles(team, p, census, p.contest.wide.tile_tokens);
 }
 
-// All warps meet here once the census is taken. Returns whether this kernel does the work.
+// Returns whether this kernel does the work.
 template <typename Blocking>
-MOE_DEVICE bool await_census(const Params& p, const NarrowShared<Blocking>& shared) {
-  ptx::sync<kOfBlock>(Blocking::kThreads);
+MOE_DEVICE bool await_census(const Params& p, NarrowShared<Blocking>& shared) {
+  shared.ready.wait(0);
   return !p.contested || !uniform(shared.yields);
 }
 
@@ -166,6 +167,7 @@ MOE_DEVICE void produce_by_shares(const Params& p, NarrowShared<Blocking>& share
   Pipeline<Blocking>& pipeline = shared.pipeline;
   if (role == 0) {
     pipeline.init();
+    shared.ready.arrive();
     if constexpr (Blocking::kHopper) prefetch_inputs(p);
     if (!await_census(p, shared)) return;
     open_grid(p, shared);
@@ -207,11 +209,14 @@ __global__ void __launch_bounds__(Blocking::kThreads, 1)
     const int warp = uniform(threadIdx.x / kWarpSize);
     const Routing& routing = p.routing;
     const Marks marks(routing, shared.pipeline.stages + p.stages);
+    if (threadIdx.x == 0) shared.ready.init((Blocking::kConsumerWarps + 1) * kWarpSize);
+    __syncthreads();
 
     TokenSum sum;
     if (warp < Blocking::kConsumerWarps) {
       const Team consumers{Blocking::kConsumerWarps * kWarpSize};
       take_census(consumers, p, shared, marks);
+      shared.ready.arrive();
       if (!await_census(p, shared)) return;
       if constexpr (Blocking::kHopper) ptx::grow_registers<112>();
       if (!routing.tokens) zero_leftover_rows(consumers, p, shared.census);

@@ -32,10 +32,9 @@ class Signals {
 
   MOE_DEVICE ptx::Barrier& operator[](Cursor at) { return barriers_[at.index]; }
 
-  // Counts once for the calling warp, all of whose lanes must be done.
-  MOE_DEVICE void signal(Cursor at) {
-    if (lane_id() == 0) barriers_[at.index].arrive();
-  }
+  // Each thread arrives for itself. One lane for its warp is no faster, and racecheck cannot
+  // follow.
+  MOE_DEVICE void signal(Cursor at) { barriers_[at.index].arrive(); }
   MOE_DEVICE void wait(Cursor at) { barriers_[at.index].wait(at.lap); }
   MOE_DEVICE void sleep(Cursor at) { barriers_[at.index].sleep(at.lap); }
   // Passes at once on the first lap.
@@ -58,16 +57,13 @@ struct Pipeline {
 
   // By one warp. All warps but the one that posts the items read them.
   MOE_DEVICE void init() {
-    posted.init(1), read.init(Blocking::kWarps - 1), stored.init(Blocking::kConsumerWarps);
+    constexpr int kConsumerThreads = Blocking::kConsumerWarps * kWarpSize;
+    posted.init(kWarpSize), read.init(Blocking::kThreads - kWarpSize);
+    stored.init(kConsumerThreads), empty.init(kConsumerThreads), led.init(kWarpGroupSize);
     full.init((Blocking::kHopper ? 1 : kWarpSize) + kGatherThreads);
-    empty.init(Blocking::kConsumerWarps), led.init(kPanelWarps);
     if (lane_id() == 0) wants_item.init(1), blanked.init(1), opened.init(1);
     if constexpr (Blocking::kHopper) ptx::fence_shared_for_bulk();
   }
-
-  // Wide kernel: once the first consumer has issued a stage it says so, and the second takes note.
-  // A barrier's every phase must be waited for.
-  MOE_DEVICE void keep_step(int consumer, Cursor at) { consumer ? led.wait(at) : led.signal(at); }
 
   MOE_DEVICE void post(const Item& item, Cursor& at) {
     read.sleep_for_last_lap(at);

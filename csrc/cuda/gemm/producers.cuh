@@ -51,6 +51,8 @@ MOE_DEVICE void load_weights(const Params& p, Pipeline<Blocking>& pipeline, Curs
   for (; panels > 0; panels -= kPanels, from += kPanels * pitch) {
 #pragma unroll 1
     for (int unit = 0; unit < units; unit += kUnits, at.advance()) {
+      // Every phase of a barrier must be waited for, and the consumers need only some of these.
+      if constexpr (Blocking::kHopper && !Blocking::kNarrow) pipeline.led.sleep_for_last_lap(at);
       pipeline.empty.sleep_for_last_lap(at);
       copy_weights<Blocking>(pipeline.stages[at.index], pipeline.full[at], from + unit, pitch,
                              lesser(kPanels, panels), lesser(kUnits, units - unit), policy);
