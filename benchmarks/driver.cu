@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "cuda/api.h"
+#include "cuda/gpu.h"
 
 namespace {
 
@@ -122,6 +123,17 @@ Graph capture(Work work) {
   return Graph(executable, cudaGraphExecDestroy);
 }
 
+// 192 KB of straight code. Without it a kernel that ran last time would still be in the instruction
+// caches, which in a model it never is.
+__global__ void evict_code(float* never, float a) {
+  float x = threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < 48; ++i)
+#pragma unroll
+    for (int j = 0; j < 256; ++j) x = fmaf(x, a, a);
+  if (x < 0) *never = x;
+}
+
 // The median microseconds of each graph. They take turns, so a drifting clock treats all alike.
 std::vector<double> time_replays(const std::vector<Graph>& graphs) {
   // Evict by reading: writing would leave dirty lines for the timed kernels to pay for.
@@ -132,6 +144,7 @@ std::vector<double> time_replays(const std::vector<Graph>& graphs) {
   std::vector<cudaEvent_t> events(2 * turns);
   for (cudaEvent_t& event : events) check(cudaEventCreate(&event));
   for (size_t turn = 0; turn < turns; ++turn) {
+    evict_code<<<moe::cuda::kMaxMultiprocessors, 32, 0, stream>>>(nullptr, 1);
     for_each(evict.size, [=] __device__(int64_t i) {
       const int4 v = zeros[i];
       if (v.x | v.y | v.z | v.w) zeros[0] = v;  // never, but the compiler must keep the load

@@ -80,6 +80,12 @@ struct Census {
     }
   }
 
+  // In place of count() and lay_out(), where each of a few groups has `tokens`.
+  MOE_DEVICE void lay_out_evenly(int groups, int tokens, int work) {
+    if (const int e = threadIdx.x; e <= groups)
+      counts[e] = e < groups ? tokens : 0, first_slots[e] = e * tokens, work_before[e] = e * work;
+  }
+
   // The rows of all groups, and how many have any. By one warp.
   MOE_DEVICE Load load(int experts) const {
     Load mine{};

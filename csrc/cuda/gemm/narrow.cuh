@@ -25,7 +25,6 @@ namespace moe::cuda::gemm {
 template <typename Blocking>
 struct NarrowShared {
   Census census;
-  ptx::Barrier ready;                               // the census is taken, and the pipeline set up
   bool yields;                                      // to the wide kernel
   int rows[kGatherWarps][NarrowSm90::kTileTokens];  // of the input, for the tile being gathered
   Pipeline<Blocking> pipeline;                      // the marks follow its last stage
@@ -89,6 +88,7 @@ template <typename Blocking>
 MOE_DEVICE void stream_shares(const Params& p, NarrowShared<Blocking>& shared, Pending lone_id) {
   Pipeline<Blocking>& pipeline = shared.pipeline;
   Cursor item_at{kItems}, stage_at{p.stages};
+  Pace pace;
 #pragma unroll 1
   for (int g = 0; g < p.chain; ++g) {
     const Extent extent = p.gemms[g].extent;
@@ -106,12 +106,12 @@ MOE_DEVICE void stream_shares(const Params& p, NarrowShared<Blocking>& shared, P
       item.gemm = g;
       item.quota = tiles * p.gemms[0].extent.panels;
       if (p.routing.lone) {
-        item.tile.expert =
-            __shfl_sync(kAllLanes, lone_id.expert(p.routing.routes, lane_id()), share.expert);
+        // The shuffle comes first, or the compiler would wait for the id before the loops.
+        item.tile.expert = lone_id.in_lane(share.expert).expert(p.routing.routes, share.expert);
         if (uniform(item.tile.expert) < 0) continue;
       }
       pipeline.post(item, item_at);
-      load_weights(p, pipeline, stage_at, item, [](int) {});
+      load_weights(p, pipeline, stage_at, pace, item, [](int) {});
     }
   }
   pipeline.post_end(item_at);
@@ -140,11 +140,17 @@ template <typename Blocking>
 MOE_DEVICE void take_census(Team team, const Params& p, NarrowShared<Blocking>& shared,
                             const Marks& marks) {
   Census& census = shared.census;
-  p.routing.mark_words ? marks.mark(team, census.counts) : census.count(team, p.groups);
-  census.lay_out(team, p.groups, [&](int tokens) {
+  const auto work_of = [&](int tokens) {
     const int tiles = ceil_div(tokens, Blocking::kTileTokens);
     return tiles * p.costs.of_stage(tokens, tiles);
-  });
+  };
+  if (p.routing.mark_words)
+    marks.mark(team, census.counts);
+  else if (p.groups.layout == Groups::kDense)
+    return census.lay_out_evenly(p.groups.size, p.groups.capacity, work_of(p.groups.capacity));
+  else
+    census.count(team, p.groups);
+  census.lay_out(team, p.groups, work_of);
   if (!p.contested) return;
   ptx::allow_next_grid();
   team.sync();
@@ -156,7 +162,7 @@ MOE_DEVICE void take_census(Team team, const Params& p, NarrowShared<Blocking>& 
 // Returns whether this kernel does the work.
 template <typename Blocking>
 MOE_DEVICE bool await_census(const Params& p, NarrowShared<Blocking>& shared) {
-  shared.ready.wait(0);
+  shared.pipeline.counted.wait(0);
   return !p.contested || !uniform(shared.yields);
 }
 
@@ -166,8 +172,6 @@ MOE_DEVICE void produce_by_shares(const Params& p, NarrowShared<Blocking>& share
                                   const Marks& marks, int role) {
   Pipeline<Blocking>& pipeline = shared.pipeline;
   if (role == 0) {
-    pipeline.init();
-    shared.ready.arrive();
     if constexpr (Blocking::kHopper) prefetch_inputs(p);
     if (!await_census(p, shared)) return;
     open_grid(p, shared);
@@ -209,14 +213,13 @@ __global__ void __launch_bounds__(Blocking::kThreads, 1)
     const int warp = uniform(threadIdx.x / kWarpSize);
     const Routing& routing = p.routing;
     const Marks marks(routing, shared.pipeline.stages + p.stages);
-    if (threadIdx.x == 0) shared.ready.init((Blocking::kConsumerWarps + 1) * kWarpSize);
-    __syncthreads();
+    shared.pipeline.init(warp);
 
     TokenSum sum;
     if (warp < Blocking::kConsumerWarps) {
       const Team consumers{Blocking::kConsumerWarps * kWarpSize};
       take_census(consumers, p, shared, marks);
-      shared.ready.arrive();
+      shared.pipeline.counted.arrive();
       if (!await_census(p, shared)) return;
       if constexpr (Blocking::kHopper) ptx::grow_registers<112>();
       if (!routing.tokens) zero_leftover_rows(consumers, p, shared.census);

@@ -26,8 +26,8 @@ template <int kSize>
 class Signals {
  public:
   // By one warp.
-  MOE_DEVICE void init(int arrivals) {
-    if (lane_id() < kSize) barriers_[lane_id()].init(arrivals);
+  MOE_DEVICE void init(int index, int arrivals) {
+    if (lane_id() == 0) barriers_[index].init(arrivals);
   }
 
   MOE_DEVICE ptx::Barrier& operator[](Cursor at) { return barriers_[at.index]; }
@@ -52,17 +52,26 @@ struct Pipeline {
   Signals<kMaxStages> full, empty;
   Signals<kMaxStages> led;       // wide kernel: the first consumer has issued all of the stage
   ptx::Barrier wants_item;       // wide kernel: the weights of the last item are nearly all copied
+  ptx::Barrier counted;          // narrow kernel: the census is taken
   ptx::Barrier blanked, opened;  // narrow kernel: this block has blanked its relays; all have
   typename Blocking::Stage stages[kMaxStages];  // of which Params::stages exist
 
-  // By one warp. All warps but the one that posts the items read them.
-  MOE_DEVICE void init() {
+  // By the whole block, an entry for each warp: one warp's lanes would take turns, for over a
+  // microsecond. All warps but the one that posts the items read them.
+  MOE_DEVICE void init(int warp) {
+    static_assert(Blocking::kWarps >= kMaxStages + kItems);
     constexpr int kConsumerThreads = Blocking::kConsumerWarps * kWarpSize;
-    posted.init(kWarpSize), read.init(Blocking::kThreads - kWarpSize);
-    stored.init(kConsumerThreads), empty.init(kConsumerThreads), led.init(kWarpGroupSize);
-    full.init((Blocking::kHopper ? 1 : kWarpSize) + kGatherThreads);
-    if (lane_id() == 0) wants_item.init(1), blanked.init(1), opened.init(1);
-    if constexpr (Blocking::kHopper) ptx::fence_shared_for_bulk();
+    if (warp < kMaxStages) {
+      full.init(warp, (Blocking::kHopper ? 1 : kWarpSize) + kGatherThreads);
+      empty.init(warp, kConsumerThreads), led.init(warp, kWarpGroupSize);
+      if constexpr (Blocking::kHopper) ptx::fence_shared_for_bulk();
+    } else if (const int item = warp - kMaxStages; item < kItems) {
+      posted.init(item, kWarpSize), read.init(item, Blocking::kThreads - kWarpSize);
+      stored.init(item, kConsumerThreads);
+      if (item == 0 && lane_id() == 0)
+        wants_item.init(1), counted.init(kConsumerThreads), blanked.init(1), opened.init(1);
+    }
+    __syncthreads();
   }
 
   MOE_DEVICE void post(const Item& item, Cursor& at) {

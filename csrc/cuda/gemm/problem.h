@@ -72,6 +72,7 @@ struct Params {
   Groups groups;  // with a routing, one for each expert, and the routes give the counts
   int chain;      // how many GEMMs
   int stages;
+  int stage_clocks;    // in which memory delivers the weights of one
   int* stored_panels;  // the items' counters
 
   Costs costs;  // narrow kernel

@@ -8,6 +8,26 @@
 
 namespace moe::cuda::gemm {
 
+// Asks for a block's first stages no faster than memory can deliver them. The other warps are
+// still fetching their code, and each miss would wait behind a whole ring of weights.
+class Pace {
+ public:
+  MOE_DEVICE void await_turn(const Params& p) {
+    if (asked_ == kStages) return;
+    if (asked_++ > 0)
+      while (now() - last_ < p.stage_clocks) continue;
+    last_ = now();
+  }
+
+ private:
+  static constexpr int kStages = 5;
+
+  static MOE_DEVICE uint32_t now() { return clock(); }
+
+  int asked_ = 0;
+  uint32_t last_ = 0;
+};
+
 // A stage's `units` of each of `panels`, which are `pitch` units apart.
 template <typename Blocking>
 MOE_DEVICE void copy_weights(typename Blocking::Stage& to, ptx::Barrier& full,
@@ -36,7 +56,7 @@ MOE_DEVICE void copy_weights(typename Blocking::Stage& to, ptx::Barrier& full,
 
 // One warp copies an item's weights. It calls after_stage(stages still to come) as it goes.
 template <typename Blocking, typename AfterStage>
-MOE_DEVICE void load_weights(const Params& p, Pipeline<Blocking>& pipeline, Cursor& at,
+MOE_DEVICE void load_weights(const Params& p, Pipeline<Blocking>& pipeline, Cursor& at, Pace& pace,
                              const Item& item, AfterStage after_stage) {
   constexpr int kPanels = Blocking::kConsumers, kUnits = Blocking::kStageUnits;
   const Gemm& gemm = p.gemms[uniform(item.gemm)];
@@ -54,6 +74,7 @@ MOE_DEVICE void load_weights(const Params& p, Pipeline<Blocking>& pipeline, Curs
       // Every phase of a barrier must be waited for, and the consumers need only some of these.
       if constexpr (Blocking::kHopper && !Blocking::kNarrow) pipeline.led.sleep_for_last_lap(at);
       pipeline.empty.sleep_for_last_lap(at);
+      pace.await_turn(p);
       copy_weights<Blocking>(pipeline.stages[at.index], pipeline.full[at], from + unit, pitch,
                              lesser(kPanels, panels), lesser(kUnits, units - unit), policy);
       after_stage(--stages);

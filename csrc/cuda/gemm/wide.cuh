@@ -55,10 +55,11 @@ MOE_DEVICE void produce_by_tickets(const Params& p, const TensorMap& rows,
   if (role == 0) {
     draw_tickets(p, pipeline);
   } else if (role == 1) {
+    Pace pace;
     pipeline.for_each_item([&](const Item& item, Cursor) {
       constexpr int kLeadStages = 3;  // about as long as a ticket takes
       bool asked = false;
-      load_weights(p, pipeline, at, item, [&](int stages_left) {
+      load_weights(p, pipeline, at, pace, item, [&](int stages_left) {
         if (asked || stages_left > kLeadStages) return;
         if (lane_id() == 0) pipeline.wants_item.arrive();
         asked = true;
@@ -83,8 +84,7 @@ __global__ void __launch_bounds__(Blocking::kThreads, 1)
     extern __shared__ __align__(1024) char memory[];
     auto& pipeline = *reinterpret_cast<Pipeline<Blocking>*>(memory);
     const int warp = uniform(threadIdx.x / kWarpSize);
-    if (warp == 0) pipeline.init();
-    __syncthreads();
+    pipeline.init(warp);
     ptx::wait_for_previous_grid();
     ptx::allow_next_grid();
     if (p.contested && uniform(__ldcg(&p.plan->tiles)) == 0) return;

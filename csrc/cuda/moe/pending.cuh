@@ -17,6 +17,13 @@ class Pending {
     low_ = __ldcg(at), high_ = __ldcg(at + routes.wide_ids);
   }
 
+  MOE_DEVICE Pending in_lane(int lane) const {
+    Pending other;
+    other.low_ = __shfl_sync(kAllLanes, low_, lane);
+    other.high_ = __shfl_sync(kAllLanes, high_, lane);
+    return other;
+  }
+
   // What Routes::expert gives.
   MOE_DEVICE int expert(const Routes& routes, int choice) const {
     const int64_t id = routes.wide_ids ? bit_cast<int64_t>(int2{low_, high_}) : low_;
