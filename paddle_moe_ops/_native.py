@@ -53,6 +53,7 @@ def call(
     for name, tensor in tensors.items():
         if (tensor is None and name not in optional) or not _is_plain(tensor):
             require_tensor(name, tensor)
+            _refuse_if_dropped(name, tensors, optional)
             direct = None
     try:
         run = direct or partial(_run_registered, f"moe_ops_{op}")
@@ -64,6 +65,16 @@ def call(
             raise MemoryError(str(error)) from None
         raise
     return outputs
+
+
+def _refuse_if_dropped(
+    name: str, tensors: dict[str, paddle.Tensor | None], optional: Container[str]
+) -> None:
+    """The registry takes an empty optional tensor for None, which only an empty batch excuses."""
+    shapes = {key: getattr(tensor, "shape", ()) for key, tensor in tensors.items()}
+    empty = [key for key, shape in shapes.items() if 0 in shape]
+    if name in empty and all(key in optional for key in empty):
+        raise ValueError(f"{name} must not be empty, but has shape {list(shapes[name])}")
 
 
 def require_tensor(name: str, value: object) -> None:

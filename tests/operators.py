@@ -1,7 +1,7 @@
 """Every operator in one form, beside its reference, so that a test can try a fault on them all."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -107,6 +107,27 @@ def moe(p, precision="w4a16"):
         p.dtype,
         tolerance=W4A4_TOLERANCE if scales else None,
     )
+
+
+def moe_with_extras(p):
+    """A share of a layer that begins at id 3, with biases and a weighted shared expert."""
+    experts, routed = replace(p, sizes=(*p.sizes, 0)).experts(), len(p.sizes)
+    rng = np.random.default_rng(0)
+    biases = {
+        f"{name}_bias": rng.uniform(-0.3, 0.3, weight.codes.shape[:2]).astype("f")
+        for name, weight in zip(("gate", "up", "down"), experts, strict=True)
+    }
+    packed = pack(experts, num_shared=1, **biases)
+
+    def run(x, ids, weights, shared):
+        return F.fused_moe(x, packed, ids, weights, expert_offset=3, shared_weights=shared)
+
+    def expected(x, ids, weights, shared):
+        ids = np.c_[ids - 3, np.full(len(x), routed)]
+        return reference.moe(x, experts, ids, np.c_[weights, shared], **biases)
+
+    x, ids, weights = p.routed()
+    return Case((x, ids + 3, weights, 1.1 - weights[:, 0]), run, expected, p.dtype)
 
 
 def masked_moe(p, precision="w4a16"):
@@ -227,6 +248,18 @@ def route(p, result):
     )
 
 
+def route_in_groups(p):
+    logits = np.random.default_rng(p.seed).normal(size=(p.tokens, p.width))
+    bias = np.random.default_rng(0).uniform(6.9, 7.1, p.width).astype("f")
+    options = {"scoring": "sigmoid", "correction_bias": tensor(bias), "n_group": 4, "topk_group": 2}
+    return Case(
+        (cast(logits, p.dtype),),
+        lambda logits: F.moe_route(logits, 4, renormalize=False, **options)[1],
+        lambda logits: reference.route(logits, 4, "sigmoid", bias, 4, 2)[1],
+        "float32",
+    )
+
+
 def quantize(p):
     return Case(
         (p.x(),),
@@ -261,14 +294,20 @@ def add_and_round(p):
     )
 
 
-def rope(p):
+def rope_gradient(x, cos, sin):
+    """Without autograd, whose sums would need Paddle's own kernels."""
+    dense = _native.call("copy", {"x": x})[0] if not x.is_contiguous() else x
+    return _native._module.partial_rope_grad(dense, cos, sin)[0]
+
+
+def rope(p, operator=F.fused_partial_rope, expected=reference_rope.forward):
     angles = np.random.default_rng(0).uniform(0, 7, (1, 1, 1, 16))
     tables = [rounded(function(angles), p.dtype) for function in (np.cos, np.sin)]
     given = [tensor(table, p.dtype) for table in tables]
     return Case(
         (p.x(p.tokens, 1, 1),),
-        lambda x: F.fused_partial_rope(x, *given),
-        lambda x: reference_rope.forward(x, *tables, p.dtype),
+        lambda x: operator(x, *given),
+        lambda x: expected(x, *tables, p.dtype),
         p.dtype,
     )
 
@@ -295,6 +334,7 @@ def rope_in_place(p):
 PACKED = {
     "moe": moe,
     "moe_w4a4": partial(moe, precision="w4a4"),
+    "moe_with_extras": moe_with_extras,
     "masked_moe": masked_moe,
     "masked_moe_w4a4": partial(masked_moe, precision="w4a4"),
     "compat_masked_moe": compat_masked_moe,
@@ -311,10 +351,12 @@ OPERATORS = PACKED | {
     "router_logits": partial(product_of_floats, operator=F.router_logits, dtype="float32"),
     "route_ids": partial(route, result=0),
     "route_weights": partial(route, result=1),
+    "route_in_groups": route_in_groups,
     "quantize": quantize,
     "quantize_masked": quantize_masked,
     "add_and_round": add_and_round,
     "rope": rope,
+    "rope_backward": partial(rope, operator=rope_gradient, expected=reference_rope.backward),
     "rope_in_place": rope_in_place,
 }
 ROUTED = ["moe", "moe_w4a4", "exchange", "exchange_sparse", "float_moe"]

@@ -194,3 +194,20 @@ def test_another_layout_is_refused(cpu, monkeypatch):
     monkeypatch.setattr(_native, "LAYOUT_VERSION", 0)
     with pytest.raises(ValueError, match="packed in layout 0"):
         moe()
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("bias", lambda: linear(bias=ones(0))),
+        ("correction_bias", lambda: route(correction_bias=ones(0))),
+        ("shared_weights", lambda: moe(shared_weights=ones(0))),
+        (
+            "masked_m",
+            lambda: F.nvfp4_quantize_activations(ones(2, 1, 16), ones(2), ones(0, dtype="i")),
+        ),
+    ],
+)
+def test_an_empty_tensor_is_not_taken_for_none(device, name, call):
+    with pytest.raises(ValueError, match=rf"{name} must not be empty, but has shape \[0\]"):
+        call()

@@ -398,6 +398,12 @@ def moe_with(**changes):
     Moe(4).run(**changes)
 
 
+def gemm_of_no_experts():
+    lhs, rhs = ((last(ones(0, n, 32)), ones(0, 128, 4)) for n in (1, 16))
+    out, counts = last(ones(0, 1, 16, dtype="e")), ones(0, dtype="i")
+    compat.grouped_gemm_nt_masked(lhs, rhs, out, counts, c_dtype="float16", **FORMAT)
+
+
 REFUSED = {
     r"out must have shape \[6, 144, 3\] with strides \[144, 1, 864\], but": lambda: gemm_with(
         out=tensor(np.ones((6, N, EXPERTS)), "bfloat16")
@@ -421,6 +427,7 @@ REFUSED = {
     ),
     r"w1 must hold 3 experts with K = 208": lambda: moe_with(w1=ones(3, 2 * N, 112)),
     r"w2 must have shape \[3, 208, 72\], but": lambda: moe_with(w2=ones(3, K, 80)),
+    r"rhs\[0\] must hold an expert": gemm_of_no_experts,
     r"w2_alpha must be float32, but is float16": lambda: moe_with(w2_alpha=ones(3, dtype="e")),
     r"input_global_scale must be a paddle.Tensor": lambda: moe_with(input_global_scale=None),
     r"hidden_states\[0\] must be bfloat16 or float16": lambda: moe_with(

@@ -8,7 +8,8 @@ from pathlib import Path
 import paddle
 import paddleformers_models
 import pytest
-from tensors import DATA, GPU
+import reference
+from tensors import DATA, GPU, assert_close, floats
 from test_distributed import launch
 
 from paddle_moe_ops.cli import main
@@ -44,6 +45,13 @@ def assert_finite_results(names):
 def test_examples_run(cpu, monkeypatch, page):
     monkeypatch.chdir(ROOT)
     assert_finite_results(run(page))
+
+
+@needs_paddle_3
+def test_the_serving_example_gives_the_product(cpu):
+    names = run("serving.md")
+    weight = reference.Weight(*(t.numpy() for t in vars(names["q"]).values()))
+    assert_close(names["y"], floats(names["x"]) @ weight.decode().T, "bfloat16")
 
 
 @needs_paddle_3

@@ -224,12 +224,3 @@ def test_a_copy_of_a_traced_block_has_weights_of_its_own(cpu, tmp_path):
     for outputs in (saved, (block(tensor(x)), twin(tensor(x)))):
         assert_close(outputs[0], first, "float32")
         assert_close(outputs[1], second, "float32")
-
-
-def test_the_example_in_the_docs(cpu):
-    page = Path(__file__).parents[1] / "docs/layer.md"
-    if not page.exists():
-        pytest.skip("the docs are not beside the tests")
-    names = {"paddle": paddle, "block": load(QWEN, 0)[0]}
-    exec(re.search(r"```py\n(.*?)```", page.read_text(), re.DOTALL)[1], names)
-    assert names["out"].shape == [4, 256]

@@ -173,3 +173,10 @@ def test_wrong_weights(cpu, name, change, message):
     weights = arguments()
     with pytest.raises((TypeError, ValueError), match=message):
         NVFP4MoE.from_float(**{**weights, name: change(weights.get(name))}, top_k=2)
+
+
+def test_keywords_that_the_weights_settle(cpu):
+    with pytest.raises(TypeError, match="takes no num_shared_experts: the weights settle it"):
+        NVFP4MoE.from_float(**arguments(), top_k=2, num_shared_experts=1)
+    with pytest.raises(TypeError, match=r"correction_bias .* must be a bool, but is Tensor"):
+        NVFP4MoE(32, 16, 4, 2, correction_bias=tensor(np.zeros(4, "f")))

@@ -1,5 +1,4 @@
 import numpy as np
-import paddle
 import pytest
 import reference
 from hypothesis import HealthCheck, given, settings
@@ -12,9 +11,9 @@ from paddle_moe_ops import functional as F
 EACH_KERNEL = True
 
 
-def check(experts, ids, weights, dtype="bfloat16", x_scale=1.0):
+def check(experts, ids, weights, dtype="bfloat16"):
     hidden = experts[2].codes.shape[1]
-    x = rounded(np.random.default_rng(1).standard_normal((len(ids), hidden), "f") * x_scale, dtype)
+    x = rounded(np.random.default_rng(1).standard_normal((len(ids), hidden), "f"), dtype)
     out = F.fused_moe(tensor(x, dtype), pack(experts), tensor(ids), tensor(weights))
     assert_close(out, reference.moe(x, experts, ids, weights), dtype)
 
@@ -82,30 +81,6 @@ def test_131072_tokens(device):
 
 def test_float32_on_the_cpu(cpu):
     check_random(50, 4, 2, 272, 80, "float32")
-
-
-@pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize(
-    "scales", [(0, 8), (0, 0x7F), (0x7E, 0x7F)], ids=["tiny", "all", "largest"]
-)
-def test_range_of_block_scales(device, dtype, scales):
-    rng = np.random.default_rng(0)
-    experts = random_experts(rng, 2, 256, 128)
-    for weight in experts:
-        weight.scales[:] = rng.integers(*scales, weight.scales.shape)
-        weight.global_scale[:] /= weight.decode().std() * weight.codes.shape[-1] ** 0.5
-    check(experts, *random_routing(rng, 9, 2, 2), dtype)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "size"), [("bfloat16", 1e-25), ("bfloat16", 1e25), ("float16", 1e4)]
-)
-def test_the_global_scale_comes_before_any_rounding(device, dtype, size):
-    rng = np.random.default_rng(0)
-    experts = random_experts(rng, 2, 256, 128)
-    for weight in experts[:2]:
-        weight.global_scale[:] /= size
-    check(experts, *random_routing(rng, 9, 2, 2), dtype, x_scale=size)
 
 
 @pytest.mark.parametrize("tokens", [7, 300])
@@ -182,27 +157,6 @@ def test_nan_stays_in_its_row_and_bits_repeat(device, tokens):
     assert np.isfinite(clean).all()
 
 
-def test_no_tokens(device):
-    experts = pack(random_experts(np.random.default_rng(0), 2, 32, 16))
-    ids, weights = tensor(np.zeros((0, 2), np.int32)), tensor(np.zeros((0, 2), "f"))
-    out = F.fused_moe(tensor(np.zeros((0, 32)), "bfloat16"), experts, ids, weights)
-    assert (out.shape, out.dtype) == ([0, 32], paddle.bfloat16)
-
-
-def test_strided_and_unaligned_views(device):
-    if device.startswith("gpu") and paddle.__version__ < "3":
-        pytest.skip("Paddle 2.6 has no Hopper kernel with which to make a view dense")
-    rng = np.random.default_rng(0)
-    experts = random_experts(rng, 4, 64, 32)
-    ids, weights = random_routing(rng, 6, 4, 2)
-    x = rounded(rng.normal(size=(6, 64)), "float16")
-    strided = tensor(np.hstack([x, -x]), "float16")[:, :64]
-    unaligned = tensor(np.append(np.float32(0), x), "float16")[1:].reshape([6, 64])
-    for view in (strided, unaligned):
-        out = F.fused_moe(view, pack(experts), tensor(ids), tensor(weights))
-        assert_close(out, reference.moe(x, experts, ids, weights), "float16")
-
-
 def test_cpu_bits_do_not_depend_on_the_thread_count(cpu, monkeypatch):
     rng = np.random.default_rng(0)
     experts = pack(random_experts(rng, 5, 512, 192))
@@ -212,3 +166,25 @@ def test_cpu_bits_do_not_depend_on_the_thread_count(cpu, monkeypatch):
         monkeypatch.setenv("PADDLE_MOE_OPS_NUM_THREADS", threads)
         results.append(F.fused_moe(x, experts, *inputs).numpy())
     np.testing.assert_array_equal(*results)
+
+
+def test_chunks_when_scratch_memory_runs_short(gpu):
+    """The products alone would take 1.2 GiB."""
+    rng = np.random.default_rng(0)
+    experts = random_experts(rng, 32, 16384, 16)
+    ids, weights = random_routing(rng, 1200, 32, 32)
+    x = rounded(rng.standard_normal((1200, 16384), "f"), "bfloat16")
+    out = F.fused_moe(tensor(x, "bfloat16"), pack(experts), tensor(ids), tensor(weights))
+    rows = [0, 599, 600, 1199]
+    expected = reference.moe(x[rows], experts, ids[rows], weights[rows])
+    assert_close(tensor(floats(out)[rows], "bfloat16"), expected, "bfloat16")
+
+
+def test_wrong_place_and_dtype(gpu):
+    rng = np.random.default_rng(0)
+    experts = pack(random_experts(rng, 2, 32, 16))
+    ids, weights = map(tensor, random_routing(rng, 3, 2, 1))
+    with pytest.raises(TypeError, match="x on a GPU must be bfloat16 or float16, but is float32"):
+        F.fused_moe(tensor(np.ones((3, 32), "f")), experts, ids, weights)
+    with pytest.raises(ValueError, match=r"topk_ids must be on .* but is on Place\(cpu\)"):
+        F.fused_moe(tensor(np.ones((3, 32)), "float16"), experts, ids.cpu(), weights)

@@ -68,7 +68,9 @@ def test_stale_bytes_change_no_bit(device, name, sizes):
 
 @pytest.mark.parametrize("name", PACKED)
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize("scales", [(0, 8), (0x7E, 0x7F)], ids=["zero and subnormal", "largest"])
+@pytest.mark.parametrize(
+    "scales", [(0, 8), (0, 0x7F), (0x7E, 0x7F)], ids=["zero and subnormal", "all", "largest"]
+)
 def test_range_of_block_scales(device, name, dtype, scales):
     check(name, Problem((4, 9), dtype=dtype, block_scales=scales))
 
@@ -77,8 +79,8 @@ def test_range_of_block_scales(device, name, dtype, scales):
 @pytest.mark.parametrize(
     ("dtype", "magnitude"),
     [
-        ("bfloat16", 1e-25),
-        ("bfloat16", 1e25),
+        ("bfloat16", 1e-30),
+        ("bfloat16", 1e32),
         ("float16", 1e-5),  # subnormal
         ("float16", 1e4),  # sums fit only once the global scale is applied
     ],
@@ -160,8 +162,7 @@ def test_views(device, name, view):
         pytest.skip("Paddle 2.6 has no Hopper kernel with which to make a view dense")
     case = OPERATORS[name](Problem((4, 9), dtype="float16"))
     views = [view(array) for array in case.inputs]
-    if device == "cpu":
-        assert not any(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in views)
+    assert not any(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in views)
     case.check(case.run(*views))
     for t, array in zip(views, case.inputs, strict=True):
         np.testing.assert_array_equal(floats(t), array.astype("f"))

@@ -151,16 +151,6 @@ def test_generation():
     np.testing.assert_array_equal(actual, expected)
 
 
-def test_the_example_in_the_docs():
-    page = Path(__file__).parents[1] / "docs/paddleformers.md"
-    if not page.exists():
-        pytest.skip("the docs are not beside the tests")
-    load("transformers")
-    names = {}
-    exec(re.search(r"```py\n(.*?)```", page.read_text(), re.DOTALL)[1], names)
-    assert names["swapped"] == ["model.layers.0.mlp", "model.layers.1.mlp"]
-
-
 def test_gpt_oss_is_refused():
     assert_refused(build("gpt_oss"), r"layers.0.mlp \(GptOssMLP\): .* biased swigluoai")
 

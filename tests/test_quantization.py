@@ -2,10 +2,8 @@
 
 import json
 import pickle
-import re
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -280,13 +278,3 @@ def test_importing_leaves_fastdeploy_alone(tmp_path):
         import paddle_moe_ops.quantization
     """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_the_example_in_the_docs(cpu):
-    page = Path(__file__).parents[1] / "docs/serving.md"
-    if not page.exists():
-        pytest.skip("the docs are not beside the tests")
-    names = {}
-    exec(re.search(r"```py\n(.*?)```", page.read_text(), re.DOTALL)[1], names)
-    weight = reference.Weight(*(t.numpy() for t in vars(names["q"]).values()))
-    assert_close(names["y"], names["x"].numpy() @ weight.decode().T, "float32")

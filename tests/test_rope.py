@@ -97,17 +97,6 @@ def test_the_tables_get_no_gradient(device):
     assert sin.grad is None
 
 
-def test_strided_and_unaligned_views(device):
-    if device.startswith("gpu") and paddle.__version__ < "3":
-        pytest.skip("Paddle 2.6 has no Hopper kernel with which to make a view dense")
-    x, _, cos, sin = problem("float16", 2, 3, 4, 32, 16)
-    strided = tensor(np.concatenate([x, -x], -1), "float16")[..., :32]
-    unaligned = tensor(np.append(np.float32(0), x), "float16")[1:].reshape(x.shape)
-    for view in (strided, unaligned):
-        out = F.fused_partial_rope(view, tensor(cos, "float16"), tensor(sin, "float16"))
-        assert_same_bits(floats(out), reference.forward(x, cos, sin, "float16"))
-
-
 def test_replay_with_new_inputs(gpu):
     x, _, cos, sin = problem("bfloat16", 2, 33, 16, 192, 64)
     inputs = [tensor(np.zeros_like(array), "bfloat16") for array in (x, cos, sin)]

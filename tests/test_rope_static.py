@@ -105,3 +105,16 @@ def test_a_saved_layer_runs_in_a_fresh_process(cpu, tmp_path):
         expected += [*expected_projections(tokens), out]
     for out, wanted in zip(np.load(tmp_path / "outputs.npz").values(), expected, strict=True):
         np.testing.assert_array_equal(out, wanted)
+
+
+class Guarded(Projections):
+    def forward(self, x, positions):
+        query = 2 * x
+        if x.shape[0] > 0:
+            F.fused_partial_rope_(query, positions, self.cache, head_dim=32)
+        return query + 1, positions + 1
+
+
+def test_a_rotation_under_a_traced_condition_is_refused(cpu, tmp_path):
+    with pytest.raises(ValueError, match="cannot be traced inside an `if`"):
+        paddle.jit.save(Guarded(), str(tmp_path / "model"), input_spec=SPECS)

@@ -116,13 +116,6 @@ def test_garbage_rows_get_valid_ids_and_touch_no_other(device, options):
         np.testing.assert_array_equal(a.numpy()[[0, 5]], b.numpy()[[0, 5]])
 
 
-def test_no_tokens(device):
-    logits = F.router_logits(
-        tensor(np.zeros((0, 16)), "float16"), tensor(np.ones((8, 16)), "float16")
-    )
-    assert [t.shape for t in F.moe_route(logits, 2)] == [[0, 2], [0, 2]]
-
-
 @pytest.mark.parametrize("x_dtype", HALF_TYPES)
 @pytest.mark.parametrize("weight_dtype", ["float32", *HALF_TYPES])
 @pytest.mark.parametrize(

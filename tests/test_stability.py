@@ -32,7 +32,7 @@ def describe(name, value):
         yield name
         members = {}
         for owner in filter(is_ours, reversed(value.__mro__)):
-            members |= vars(owner)
+            members |= dict.fromkeys(inspect.get_annotations(owner)) | dict(vars(owner))
         for key, member in sorted(members.items()):
             # A class with private fields is only ever returned.
             is_constructor = key == "__init__" and inspect.isfunction(member)

@@ -54,6 +54,7 @@ std::vector<Tensor> pack_swizzled(const Tensor& codes, const Tensor& scales,
   Call call(codes, name);
   const Shape shape = codes.shape();
   const int64_t n = shape[1], k = 2 * shape[2];
+  require(shape[0] > 0, name, " must hold an expert, but has shape ", shape);
   require_width(n, "the number of rows of " + name);
   require_width(k, "twice the number of columns of " + name);
   const Tensor to = units ? *units : call.empty(packed_shape({shape[0]}, n, k), DataType::UINT8);

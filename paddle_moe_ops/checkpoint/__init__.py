@@ -7,10 +7,8 @@ from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.config import MoEConfig
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.quantize import LayerReport, quantize_checkpoint
-from paddle_moe_ops.checkpoint.shards import BFLOAT16_BITS
 
 __all__ = [
-    "BFLOAT16_BITS",
     "Checkpoint",
     "CheckpointError",
     "LayerReport",

@@ -42,7 +42,7 @@ class Checkpoint:
     def moe_layers(self) -> list[int]:
         return sorted(layer for layer, block in self._blocks.items() if self._is_moe(block))
 
-    def moe_block(self, layer: int) -> Block:
+    def _moe_block(self, layer: int) -> Block:
         block = self._blocks.get(layer)
         if block and self._is_moe(block):
             return block

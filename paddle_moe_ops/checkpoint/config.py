@@ -22,7 +22,7 @@ _ACTIVATIONS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MoEConfig:
     """The arguments of `NVFP4MoE`."""
 

@@ -50,13 +50,13 @@ class LayerReport:
 
     bytes_before: int = 0
     bytes_after: int = 0
-    squared_norm: float = 0
-    squared_error: float = 0
+    _squared_norm: float = 0
+    _squared_error: float = 0
 
     @property
     def error(self) -> float:
         """Of the weights, relative, in the L2 norm."""
-        return math.sqrt(self.squared_error / (self.squared_norm or 1))
+        return math.sqrt(self._squared_error / (self._squared_norm or 1))
 
 
 class _Job(NamedTuple):
@@ -218,8 +218,8 @@ def _run(job: _Job, report: LayerReport) -> dict[str, Entry]:
 
 def _encode(floats: NDArray[Any], scale: float, report: LayerReport) -> Matrices:
     matrix, exact = codec.encode(floats, scale), as_float32(floats)
-    report.squared_norm += _sum_of_squares(exact)
-    report.squared_error += _sum_of_squares(codec.decode(matrix) - exact)
+    report._squared_norm += _sum_of_squares(exact)
+    report._squared_error += _sum_of_squares(codec.decode(matrix) - exact)
     return matrix
 
 

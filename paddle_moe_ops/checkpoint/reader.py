@@ -43,7 +43,7 @@ class MoEReader:
         self.checkpoint, self._shards = checkpoint, checkpoint.shards
         _, self.family, self.config, self._shared_width = checkpoint.architecture
         self.kept = range(self.config.num_experts)
-        self.block, tensors = checkpoint.moe_block(layer)
+        self.block, tensors = checkpoint._moe_block(layer)
         checkpoint.format.require_nvfp4(self.block)
         self.is_stacked = any(
             Names(self.stack_name(role)).is_in(self._shards) for role in ("up", "down")

@@ -80,7 +80,7 @@ def pack_of(name: str, weight: Operand, given: tuple[Tensor, Tensor]) -> Pack:
 def mark_changed(tensor: Tensor) -> None:
     """Have the next call repack all of a weight, given its codes, its scales or a view of either.
 
-    Only needed after `set_value`, `copy_` or a foreign kernel changed a few elements.
+    Only needed after `set_value`, `copy_` or a foreign kernel changed only some columns.
     """
     _native.require_tensor("tensor", tensor)
     for pack in _packs.copy().values():

@@ -2,6 +2,5 @@
 
 from paddle_moe_ops import _needs_paddle  # noqa: F401
 from paddle_moe_ops.distributed.expert_parallel import ExpertParallel
-from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
 
-__all__ = ["ExpertParallel", "TensorParallel"]
+__all__ = ["ExpertParallel"]

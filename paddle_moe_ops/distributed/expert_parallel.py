@@ -32,6 +32,9 @@ class ExpertParallel(Member):
         share: the ids of its experts. The first ranks may have one more than the others.
     """
 
+    num_experts: int
+    share: range
+
     def __init__(self, group: Group, num_experts: int) -> None:
         super().__init__(group, "ep_group")
         self.num_experts = as_int("num_experts", num_experts)

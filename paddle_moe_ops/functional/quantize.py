@@ -20,6 +20,10 @@ class NVFP4Tensor:
         global_scale: a float32 multiplier, `[...]` for each matrix or `[..., N]` for each row.
     """
 
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor
+
     def __init__(self, codes: Tensor, scales: Tensor, global_scale: Tensor) -> None:
         require_dtype("codes", codes, ("uint8",))
         require_dtype("scales", scales, ("float8_e4m3fn", "uint8"))

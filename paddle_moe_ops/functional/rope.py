@@ -109,6 +109,12 @@ def _require_writable(name: str, tensor: Tensor) -> None:
     """Refuse what would go wrong in silence. The native code sees neither strides nor autograd."""
     _native.require_tensor(name, tensor)
     if not paddle.in_dynamic_mode():
+        if paddle.pir.get_current_insertion_point().block().parent_op.name() != "builtin.module":
+            raise ValueError(
+                "fused_partial_rope_ cannot be traced inside an `if` or a loop that depends on a "
+                "tensor or an unknown size, where Paddle would lose the rotation. An empty batch "
+                "needs no guard"
+            )
         return
     if not tensor.is_contiguous():
         raise ValueError(

@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from paddle_moe_ops.checkpoint import BFLOAT16_BITS
 from paddle_moe_ops.checkpoint.matrices import Stored
+from paddle_moe_ops.checkpoint.shards import BFLOAT16_BITS
 from paddle_moe_ops.functional._arguments import dtype_name
 
 Weight: TypeAlias = "paddle.nn.Linear | paddle.Tensor | NDArray[Any]"

@@ -13,7 +13,8 @@ from paddle_moe_ops import functional as F
 from paddle_moe_ops.checkpoint import Checkpoint, MoEConfig
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
-from paddle_moe_ops.distributed import ExpertParallel, TensorParallel
+from paddle_moe_ops.distributed import ExpertParallel
+from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
 from paddle_moe_ops.functional._arguments import as_int, is_w4a4
 from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
@@ -57,6 +58,9 @@ class NVFP4MoE(PackedLayer):
     The other arguments are those of `pack_experts`, `moe_route` and `fused_moe`.
     """
 
+    config: MoEConfig
+    precision: str
+
     def __init__(
         self,
         hidden_size: int,
@@ -88,6 +92,11 @@ class NVFP4MoE(PackedLayer):
             raise ValueError("a block takes tp_group or ep_group, but both were given")
         if isinstance(unquantized, str):
             raise TypeError(f"unquantized must be a tuple of names, but is {unquantized!r}")
+        if not isinstance(correction_bias, bool | np.bool_ | int):
+            raise TypeError(
+                "correction_bias says whether there is one, so it must be a bool, "
+                f"but is {type(correction_bias).__name__}"
+            )
         config = MoEConfig(
             hidden_size=hidden_size,
             intermediate_size=intermediate_size,
@@ -179,12 +188,14 @@ class NVFP4MoE(PackedLayer):
             correction_bias: the router's, `[E]`.
             input_scales: for "w4a4", that of gate and up, and that of down. Each is the largest
                 magnitude that the input reaches, over 2688.
-            options: the constructor's other keywords.
+            options: the constructor's keywords, except those that the weights settle.
         """
         if is_w4a4(options.get("precision", "w4a16")) != (input_scales is not None):
             raise ValueError("input_scales must be given for precision 'w4a4', and for no other")
         extras = shared_experts, correction_bias, shared_gate, input_scales
         weights = FloatBlock(router, gate_proj, up_proj, down_proj, *extras)
+        if settled := sorted(options.keys() & weights.sizes.keys()):
+            raise TypeError(f"from_float takes no {settled[0]}: the weights settle it")
         block = cls(**weights.sizes, top_k=top_k, **options)
         block._load(weights)
         return block

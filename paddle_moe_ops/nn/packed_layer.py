@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from paddle import in_dynamic_mode
 from paddle.base.framework import EagerParamBase
 
-from paddle_moe_ops.checkpoint import BFLOAT16_BITS
-from paddle_moe_ops.checkpoint.shards import largest_magnitude
+from paddle_moe_ops.checkpoint.shards import BFLOAT16_BITS, largest_magnitude
 from paddle_moe_ops.nn.parts import Change, Modules, Part, Read, State, for_any_state
 
 Weights = dict[str, Any]  # by the name of their part

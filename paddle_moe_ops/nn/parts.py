@@ -14,10 +14,9 @@ from paddle import Tensor
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops._format import BLOCK_SIZE, is_usable_scale
-from paddle_moe_ops.checkpoint import BFLOAT16_BITS
 from paddle_moe_ops.checkpoint.families import PROJECTIONS, Role
 from paddle_moe_ops.checkpoint.matrices import Matrices
-from paddle_moe_ops.checkpoint.shards import as_float32
+from paddle_moe_ops.checkpoint.shards import BFLOAT16_BITS, as_float32
 from paddle_moe_ops.functional._arguments import as_int
 from paddle_moe_ops.functional.elementwise import round_activations
 from paddle_moe_ops.functional.unquantized import FloatExperts, float_linear, float_moe

@@ -129,6 +129,8 @@ void routing(Operands& o, DType dtype, int tokens, int experts) {
   p.renormalize = true, p.scaling = 1;
   p.ids = o.blank<int32_t>(p.tokens * p.top_k), p.weights = o.blank<float>(p.tokens * p.top_k);
   RUN(route, p);
+  p.logits = o.values(dtype, p.tokens * experts), p.dtype = dtype;
+  RUN(route, p);
   require_finite(p.weights, DType::kFloat32, p.tokens * p.top_k);
 }
 
@@ -241,7 +243,7 @@ void run_core(DType dtype) {
 void run_others(DType dtype) {
   run("quantizing weights", quantize_weights, dtype);
   run("quantizing activations", quantize_activations, dtype);
-  run("routing", routing, dtype, 5, 36);
+  for (const int experts : {36, 99, 201, 402, 1023}) run("routing", routing, dtype, 5, experts);
   run("add and round", elementwise, dtype);
   run("float weights, few rows", float_weights, dtype, DType::kFloat32, 3);
   run("float weights, many rows", float_weights, dtype, dtype, 150);

@@ -111,7 +111,8 @@ template <typename Blocking>
 Params fitted(Params p, const Gpu& gpu) {
   for (int g = 0; g < p.chain; ++g) p.gemms[g].extent = extent_of<Blocking>(p.gemms[g]);
   p.stages = stages_of<Blocking>(p, gpu);
-  p.stage_clocks = 1.1f * sizeof(Blocking::Stage::weights) / gpu.bytes_per_clock;  // 90% of peak
+  // At 90% of the rating. The bound is for a driver that reports none.
+  p.stage_clocks = lesser(1.1f * sizeof(Blocking::Stage::weights) / gpu.bytes_per_clock, 1e4f);
   p.costs = costs_of<Blocking>();
   p.sharing = Sharing(p.costs, gpu.multiprocessors);
 
