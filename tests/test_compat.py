@@ -427,7 +427,7 @@ REFUSED = {
     ),
     r"w1 must hold 3 experts with K = 208": lambda: moe_with(w1=ones(3, 2 * N, 112)),
     r"w2 must have shape \[3, 208, 72\], but": lambda: moe_with(w2=ones(3, K, 80)),
-    r"rhs\[0\] must hold an expert": gemm_of_no_experts,
+    r"rhs\[0\] must hold an expert|lhs\[0\] is empty, and Paddle 2.6": gemm_of_no_experts,
     r"w2_alpha must be float32, but is float16": lambda: moe_with(w2_alpha=ones(3, dtype="e")),
     r"input_global_scale must be a paddle.Tensor": lambda: moe_with(input_global_scale=None),
     r"hidden_states\[0\] must be bfloat16 or float16": lambda: moe_with(

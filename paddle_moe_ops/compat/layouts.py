@@ -50,7 +50,9 @@ def _dense(name: str, tensor: Tensor, memory: Sequence[int], *layouts: Layout) -
             f"{name} must have {' or '.join(map(str, layouts))}, "
             f"but has {Layout(list(tensor.shape), list(tensor.strides))}"
         )
-    return Layout.of(memory).view(tensor)
+    if (view := Layout.of(memory).view(tensor)) is None:
+        raise ValueError(f"{name} is empty, and Paddle 2.6 cannot make a view of that")
+    return view
 
 
 def matrices(name: str, tensor: Tensor, dtypes: tuple[str, ...], *, last: bool) -> Tensor:
