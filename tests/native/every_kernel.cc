@@ -129,6 +129,7 @@ void routing(Operands& o, DType dtype, int tokens, int experts) {
   p.renormalize = true, p.scaling = 1;
   p.ids = o.blank<int32_t>(p.tokens * p.top_k), p.weights = o.blank<float>(p.tokens * p.top_k);
   RUN(route, p);
+  require_finite(p.weights, DType::kFloat32, p.tokens * p.top_k);
   p.logits = o.values(dtype, p.tokens * experts), p.dtype = dtype;
   RUN(route, p);
   require_finite(p.weights, DType::kFloat32, p.tokens * p.top_k);
