@@ -1,4 +1,11 @@
 import os
+import sys
+from pathlib import Path
+
+# Not in pyproject.toml, so that a copy of tests/ runs anywhere. tests/ itself, which pytest
+# put on the path, comes off it: its folders would pass for packages (`packaging`, `distributed`).
+TESTS = Path(__file__).parent
+sys.path[:] = [str(TESTS / "support"), *(path for path in sys.path if Path(path) != TESTS)]
 
 # In milliseconds. By default Paddle waits ten seconds for memory before it raises.
 os.environ.setdefault("FLAGS_gpu_allocator_retry_time", "1")

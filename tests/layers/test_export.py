@@ -3,34 +3,19 @@
 import copy
 import json
 import re
-import subprocess
-import sys
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+from programs import run_elsewhere
 from tensors import DATA, assert_close, floats, tensor
 
-import paddle_moe_ops
 from paddle_moe_ops.nn import NVFP4Experts, NVFP4MoE
 
 pytestmark = pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's static graphs")
 
 QWEN, DEEPSEEK = (DATA / f"checkpoints/{name}_modelopt" for name in ("qwen3_moe", "deepseek_v3"))
-LOADER = """
-import sys
-import numpy as np
-import paddle
-import paddle_moe_ops.functional
-
-paddle.set_device("cpu")
-program = paddle.jit.load(sys.argv[1] + "/model")
-inputs = list(np.load(sys.argv[1] + "/inputs.npz").values())
-runs = [program(*(paddle.to_tensor(x[:tokens]) for x in inputs)) for tokens in (1, 20)]
-np.savez(sys.argv[1] + "/outputs.npz", *(out.numpy() for out in paddle.utils.flatten(runs)))
-"""
 
 
 class Pair(paddle.nn.Layer):
@@ -63,13 +48,6 @@ def traced(block, x, full_graph=True):
 
 def arrays(layer):
     return {name: value.numpy() for name, value in layer.state_dict().items()}
-
-
-def run_elsewhere(folder, *inputs):
-    np.savez(folder / "inputs.npz", *inputs)
-    root = Path(paddle_moe_ops.__file__).parents[1]
-    command = [sys.executable, "-c", LOADER, str(folder)]
-    return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
 
 
 def assert_runs_elsewhere(folder, inputs, expected):

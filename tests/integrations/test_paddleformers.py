@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -13,7 +12,6 @@ from paddleformers_models import build, config, load, logits
 from reference_quantizer import round_trip
 from tensors import HALF_TYPES, assert_close, floats, relative_error, rounded, tensor
 
-import paddle_moe_ops
 from paddle_moe_ops.nn import NVFP4Experts, swap_experts
 
 pytestmark = [
@@ -77,8 +75,7 @@ def assert_refused(model, message):
 
 
 def test_importing_is_optional_and_offline():
-    paths = [str(Path(__file__).parent), str(Path(paddle_moe_ops.__file__).parents[1])]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", OFFLINE_IMPORT]
     process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert process.returncode == 0, process.stderr

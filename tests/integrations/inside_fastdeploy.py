@@ -1,6 +1,6 @@
 """Whole models through FastDeploy's own code. test_fastdeploy.py starts this, and so can you:
 
-FASTDEPLOY_SRC=<tree> python -m pytest tests/inside_fastdeploy.py
+FASTDEPLOY_SRC=<tree> python -m pytest tests/integrations/inside_fastdeploy.py
 """
 
 import copy

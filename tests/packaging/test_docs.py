@@ -9,12 +9,12 @@ import paddle
 import paddleformers_models
 import pytest
 import reference
+from launcher import launch
 from tensors import DATA, GPU, assert_close, floats
-from test_distributed import launch
 
 from paddle_moe_ops.cli import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]}
 FENCES = "python" if paddle.__version__ < "3" else "python|py"
 ON_RANKS, WITH_PADDLEFORMERS = "parallelism.md", "paddleformers.md"

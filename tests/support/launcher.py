@@ -1,11 +1,10 @@
-"""Starts the ranks_*.py scripts through Paddle's launcher, on loopback."""
+"""Starts a script on several ranks through Paddle's launcher, on loopback."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import paddle
 import pytest
@@ -37,7 +36,7 @@ def launch(script, ranks, logs):
     arguments, backend = placement(ranks)
     command = [sys.executable, "-m", "paddle.distributed.launch", *arguments]
     command += ["--master", f"{LOOPBACK}:{free_port()}", "--host", LOOPBACK]
-    command += ["--nnodes", "1", "--rank", "0", "--log_dir", logs, Path(__file__).parent / script]
+    command += ["--nnodes", "1", "--rank", "0", "--log_dir", logs, script]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(sys.path),
         "GLOO_SOCKET_IFNAME": "lo",
@@ -55,10 +54,3 @@ def launch(script, ranks, logs):
     # The rank that failed may be any of them, and its end stops the others.
     report = "\n".join(f"== rank {rank}\n{text[-3000:]}" for rank, text in enumerate(outputs))
     assert all(f"rank {r} of {ranks} passed" in text for r, text in enumerate(outputs)), report
-
-
-@pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3")
-@pytest.mark.parametrize("ranks", [2, 4] if GPU is None else [2, 8])
-@pytest.mark.parametrize("kind", ["tensor", "expert"])
-def test_launch(tmp_path, kind, ranks):
-    launch(f"ranks_{kind}_parallel.py", ranks, tmp_path)

@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +12,9 @@ import paddle
 import pytest
 import reference
 from files import CHECKPOINTS, WEIGHTS, write_tensors
+from launcher import launch
 from plain_layers import fill, layer_with, loaded_moe, unloaded_moe
 from tensors import HALF_TYPES, assert_close, captured, floats, overwrite, rounded, tensor
-from test_distributed import launch
 from whole_models import FP8
 
 from paddle_moe_ops import functional as F
@@ -144,7 +145,7 @@ def test_static_graph(cpu):
 
 
 def test_expert_parallel_on_paddles_collectives(tmp_path):
-    launch("ranks_quantization.py", 2, tmp_path)
+    launch(Path(__file__).with_name("ranks_quantization.py"), 2, tmp_path)
 
 
 def test_misuse_is_named(cpu):

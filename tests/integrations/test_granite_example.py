@@ -17,7 +17,7 @@ from files import WEIGHTS, write_tensors
 
 from paddle_moe_ops.checkpoint import CheckpointError, quantize_checkpoint
 
-MODEL = Path(__file__).parents[1] / "examples/granite/model.py"
+MODEL = Path(__file__).parents[2] / "examples/granite/model.py"
 pytestmark = pytest.mark.skipif(not MODEL.is_file(), reason="examples/ is not beside the tests")
 
 # No multiplier is 1, and query heads share key heads.

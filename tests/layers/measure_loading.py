@@ -2,7 +2,7 @@
 
 A peak is that of the whole process. So test_loading.py starts this, and so can you:
 
-PYTHONPATH=. python tests/measure_loading.py --device gpu:0
+PYTHONPATH=.:tests/support python tests/layers/measure_loading.py --device gpu:0
 """
 
 import argparse

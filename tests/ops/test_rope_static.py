@@ -5,9 +5,9 @@ import paddle
 import pytest
 import reference_rope as reference
 from paddle.static import InputSpec
+from programs import run_elsewhere
 from reference_rope import assert_same_bits, random
 from tensors import floats, tensor
-from test_export import run_elsewhere
 
 from paddle_moe_ops import functional as F
 

@@ -9,7 +9,7 @@ SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize
 
 def test_every_cpu_kernel_is_clean(tmp_path, monkeypatch):
     command = [compiler.cxx(), "-std=c++17", "-g1", "-pthread", *SANITIZERS]
-    sources = [Path(__file__).parent / "native/every_kernel.cc", *compiler.sources("cpu/*.cc")]
+    sources = [Path(__file__).with_name("every_kernel.cc"), *compiler.sources("cpu/*.cc")]
     objects = compiler.compile_all([(source, command) for source in sources], tmp_path)
     compiler.run(*command, *objects, "-o", tmp_path / "every_kernel")
     monkeypatch.setenv("PADDLE_MOE_OPS_NUM_THREADS", "3")

@@ -11,7 +11,7 @@ import paddle
 from paddle_moe_ops import _native
 from paddle_moe_ops import functional as F
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 HALF_TYPES = ["bfloat16", "float16"]
 TOLERANCE = {"bfloat16": 0.006, "float16": 0.001, "float32": 1e-5}
 W4A4_TOLERANCE = 0.04

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-SOURCE = Path(__file__).parents[1] / "benchmarks" / "analysis.py"
+SOURCE = Path(__file__).parents[2] / "benchmarks" / "analysis.py"
 if not SOURCE.parent.is_dir():
     pytest.skip("the benchmarks are only in a checkout", allow_module_level=True)
 analysis = runpy.run_path(str(SOURCE))

@@ -1,6 +1,7 @@
 """One rank of the tensor-parallel test. test_distributed.py starts it, and so can you:
 
-PYTHONPATH=. python -m paddle.distributed.launch --gpus 0,1 tests/ranks_tensor_parallel.py
+PYTHONPATH=.:tests/support python -m paddle.distributed.launch --gpus 0,1 \\
+    tests/distributed/ranks_tensor_parallel.py
 """
 
 import copy

@@ -92,7 +92,7 @@ def publish_entry_point():
     """As pip would, for a checkout that is not installed."""
     if importlib.metadata.entry_points(group=PLUGIN_GROUP, name="paddle_moe_ops"):
         return
-    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     entry = re.search(rf'entry-points\."{PLUGIN_GROUP}"\]\n(.*)', project)[1].replace('"', "")
     folder = Path(_scratch.name, "paddle_moe_ops-0.dist-info")
     folder.mkdir()

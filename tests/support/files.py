@@ -8,7 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-CHECKPOINTS = Path(__file__).parent / "data/checkpoints"
+CHECKPOINTS = Path(__file__).parents[1] / "data/checkpoints"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {
     "U8": np.uint8,

@@ -1,4 +1,4 @@
-"""One rank of the test of `NVFP4MoEMethod` on an `ep_group`. test_distributed.py starts it."""
+"""One rank of the test of `NVFP4MoEMethod` on an `ep_group`. test_quantization.py starts it."""
 
 import numpy as np
 import paddle

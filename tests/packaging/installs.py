@@ -16,7 +16,7 @@ from environments import Environment, finish
 
 from paddle_moe_ops._build import compiler
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MAIN_JOB = (ROOT / "examples/run_checkpoint.py", "--device", "cpu")
 IMPORT = ("-c", "import paddle_moe_ops.nn")
 PADDLE, OLDER_PADDLE = "3.3.1", "3.2.2"

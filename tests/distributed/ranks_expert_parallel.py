@@ -1,6 +1,7 @@
 """One rank of the expert-parallel test. test_distributed.py starts it, and so can you:
 
-PYTHONPATH=. python -m paddle.distributed.launch --gpus 0,1 tests/ranks_expert_parallel.py
+PYTHONPATH=.:tests/support python -m paddle.distributed.launch --gpus 0,1 \\
+    tests/distributed/ranks_expert_parallel.py
 
 NVFP4_TEST_MODE is prefill or decode; without it both run. NVFP4_TEST_ITERS is how often each call
 is made, to the same bits: 2 by default, and at least.
