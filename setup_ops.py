@@ -1,7 +1,7 @@
 """Builds the native code.
 
 `python setup_ops.py` builds it for the installed Paddle, ahead of the first import. pip calls
-`get_build_hook`, which puts the same kernels in the wheel; the binding waits for the user's Paddle.
+`get_build_hook`, which puts the kernels in the wheel; the binding waits for the user's Paddle.
 """
 
 import sys
@@ -21,7 +21,7 @@ def get_build_hook() -> type:
         def initialize(self, version: str, build_data: dict[str, Any]) -> None:
             if version == "editable":  # a checkout builds on import, so that edits take effect
                 return
-            kernels = build_kernels()
+            kernels = build_kernels(for_wheel=True)
             build_data["force_include"][str(kernels)] = f"paddle_moe_ops/{kernels.name}"
             build_data["force_include"]["csrc"] = "paddle_moe_ops/csrc"
             build_data["pure_python"] = False

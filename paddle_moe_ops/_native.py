@@ -29,6 +29,8 @@ _run_registered = (
 )
 _TAGGED_ERROR = re.compile(r"paddle_moe_ops (Value|Type|Runtime|Memory)Error: (.*)")
 _ERRORS = {"Value": ValueError, "Type": TypeError, "Runtime": RuntimeError, "Memory": MemoryError}
+# CUDA's words for a driver that is older than the toolkit.
+_OLD_DRIVER = re.compile(r"driver version is insufficient|unsupported toolchain")
 
 LAYOUT_VERSION: int = _module.LAYOUT_VERSION
 Memory = _module.Memory
@@ -59,6 +61,10 @@ def call(
         run = direct or partial(_run_registered, f"moe_ops_{op}")
         outputs: list[paddle.Tensor] = run(*tensors.values(), *rest)
     except (OSError, RuntimeError) as error:
+        if _OLD_DRIVER.search(str(error)) and (
+            problem := _build.driver_problem(_built.kernels, ptx="toolchain" in str(error))
+        ):
+            raise RuntimeError(problem) from error
         if tagged := _TAGGED_ERROR.search(str(error)):
             raise _ERRORS[tagged[1]](tagged[2]) from None
         if "ResourceExhausted" in str(error):  # Paddle translates it only for its own entries

@@ -1,8 +1,8 @@
 """Builds the native code, in two libraries.
 
 The kernels know nothing of Paddle, so a wheel carries them compiled. The binding must match the
-Paddle that loads it, so it is compiled where it runs. This package uses only the standard library,
-as pip's isolated build imports it too.
+Paddle that loads it, so it is compiled where it runs. This package uses only Ninja and the
+standard library, as pip's isolated build imports it too.
 """
 
 from pathlib import Path
@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from paddle_moe_ops._build.binding import build_binding, paddle_folder
 from paddle_moe_ops._build.compiler import BuildError
-from paddle_moe_ops._build.kernels import find_kernels, has_cuda
+from paddle_moe_ops._build.kernels import driver_problem, find_kernels, has_cuda
 
-__all__ = ["BuildError", "Built", "build"]
+__all__ = ["BuildError", "Built", "build", "driver_problem"]
 
 
 class Built(NamedTuple):

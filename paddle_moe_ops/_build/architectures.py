@@ -2,8 +2,9 @@
 
 import os
 import re
-from functools import cache
+from collections.abc import Sequence
 
+from paddle_moe_ops._build import driver
 from paddle_moe_ops._build.compiler import BuildError, ask
 
 SUPPORTED = (80, 86, 89, 90, 100, 120)
@@ -11,31 +12,29 @@ SUPPORTED = (80, 86, 89, 90, 100, 120)
 OLDEST = 80
 
 
+def setting() -> str:
+    return os.environ.get("PADDLE_MOE_OPS_ARCHS", "").strip().lower()
+
+
 def choose(nvcc: str) -> list[int]:
     """Those of PADDLE_MOE_OPS_ARCHS, else of the GPUs present, else two that serve every GPU."""
     listed = {int(number) for number in re.findall(r"sm_(\d+)", ask(nvcc, "--list-gpu-code"))}
     known = [architecture for architecture in SUPPORTED if architecture in listed]
-    if wanted := os.environ.get("PADDLE_MOE_OPS_ARCHS", "").strip():
+    if wanted := setting():
         return parse(wanted, known)
-    return sorted({serving(gpu, known) for gpu in present()} or {OLDEST, 90})
-
-
-@cache
-def present() -> list[int]:
-    answer = ask("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    return [int(major + minor) for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", answer)]
+    return sorted({serving(gpu, known) for gpu in driver.capabilities()} or {OLDEST, 90})
 
 
 def parse(text: str, known: list[int]) -> list[int]:
-    if text.lower() == "all":
+    if text == "all":
         return known
     chosen = set()
     for word in re.findall(r"[^,; ]+", text):
-        number = re.sub(r"^sm_|\.|a$", "", word.lower())
+        number = re.sub(r"^sm_|\.|a$", "", word)
         if number not in map(str, known):
             raise BuildError(
-                f"PADDLE_MOE_OPS_ARCHS names {word!r}, but with this nvcc it must be 'all' or a "
-                f"list of {', '.join(map(str, known))}"
+                f"PADDLE_MOE_OPS_ARCHS names {word!r}, but with this nvcc it must be 'all', "
+                f"'none' or a list of {', '.join(map(str, known))}"
             )
         chosen.add(int(number))
     return sorted(chosen or known)
@@ -46,7 +45,7 @@ def serving(gpu: int, known: list[int]) -> int:
     return max((a for a in known if a // 10 == gpu // 10 and a <= gpu), default=OLDEST)
 
 
-def flags(architectures: list[int]) -> list[str]:
+def flags(architectures: Sequence[int]) -> list[str]:
     names = ["90a" if architecture == 90 else str(architecture) for architecture in architectures]
     ptx = [f"-gencode=arch=compute_{OLDEST},code=compute_{OLDEST}"] * (OLDEST in architectures)
     return [f"-gencode=arch=compute_{name},code=sm_{name}" for name in names] + ptx

@@ -8,7 +8,11 @@ import sysconfig
 from pathlib import Path
 
 from paddle_moe_ops._build import compiler
+from paddle_moe_ops._build.cache import cached, staged
 from paddle_moe_ops._build.kernels import has_cuda
+from paddle_moe_ops._build.recipe import Recipe
+
+_FLAGS = (*compiler.CXX_FLAGS, "-O2", "-Wall", "-DPADDLE_WITH_CUSTOM_KERNEL")
 
 
 def paddle_folder() -> Path:
@@ -39,7 +43,7 @@ def binding_command(paddle: Path, *, cuda_kernels: bool, gpu_wheel: bool, major:
     python = Path(sysconfig.get_paths()["include"])
     if not (python / "Python.h").is_file():
         raise compiler.BuildError(f"Python.h is not in {python}: install python3-dev")
-    command = [compiler.cxx(), *compiler.CXX_FLAGS, "-O2", "-Wall", "-DPADDLE_WITH_CUSTOM_KERNEL"]
+    command = [compiler.cxx(), *_FLAGS]
     command += [
         f"-isystem{p}" for p in (paddle / "include", paddle / "include/third_party", python)
     ]
@@ -52,27 +56,32 @@ def binding_command(paddle: Path, *, cuda_kernels: bool, gpu_wheel: bool, major:
 
 
 def build_binding(kernels: Path) -> Path:
+    """The binding for any kernels library of this kind, as they all have the same soname."""
     folder = paddle_folder()
-    import paddle
 
-    # The version file names the release, its commit and the CUDA that it was built for.
-    inputs = [*compiler.sources("*.h", "format/*", "*/api.h", "binding/*"), Path(__file__)]
-    inputs.append(folder / "version" / "__init__.py")
-    key = compiler.fingerprint(inputs, kernels.name, sysconfig.get_config_var("SOABI"))
+    def recipe() -> Recipe:
+        import paddle
 
-    def make(target: Path) -> None:
         command = binding_command(
             folder,
             cuda_kernels=has_cuda(kernels),
             gpu_wheel=paddle.is_compiled_with_cuda(),
             major=int(paddle.version.major) or 3,  # development builds say 0
         )
-        jobs = [(source, command) for source in compiler.sources("binding/*.cc")]
-        objects = compiler.compile_all(jobs, target.parent)
-        # No search path is recorded: both libraries are loaded before this one.
-        libraries = (kernels, f"-L{folder / 'base'}", "-l:libpaddle.so")
-        compiler.run(
-            command[0], "-shared", *objects, "-Wl,--no-as-needed", *libraries, "-o", target
+        return Recipe(
+            {staged(source): [*command, "-Icsrc"] for source in compiler.sources("binding/*.cc")},
+            link=[compiler.cxx(), "-shared", "-Wl,--no-as-needed"],
+            # No search path is recorded: both libraries are loaded before this one.
+            libraries=[str(kernels), f"-L{folder / 'base'}", "-l:libpaddle.so"],
         )
 
-    return compiler.cached(f"paddle_moe_binding-{key}.so", make)
+    # The version file names the release, its commit and the CUDA that it was built for.
+    paddle_build = (folder / "version" / "__init__.py").read_bytes()
+    return cached(
+        "paddle_moe_binding",
+        recipe,
+        # This file is an input for the flags in it.
+        inputs=[*compiler.sources("**/*.h", "binding/**/*"), Path(__file__)],
+        settings=(_FLAGS, has_cuda(kernels), paddle_build, sysconfig.get_config_var("SOABI")),
+        compilers=[compiler.find_cxx()],
+    )

@@ -61,8 +61,10 @@ def _check_paddle(gpus: list[Gpu]) -> list[str]:
         if not built.has_cuda:
             problems.append(
                 "the kernels were built without CUDA: put nvcc on PATH or set CUDA_HOME, "
-                "and install again"
+                "see that PADDLE_MOE_OPS_ARCHS is not 'none', and install again"
             )
+        if old_driver := _build.driver_problem(built.kernels):
+            problems.append(old_driver)
         if not paddle.is_compiled_with_cuda():
             problems.append("this Paddle has no CUDA: replace it with paddlepaddle-gpu")
         elif not visible:

@@ -1,13 +1,16 @@
+import importlib
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 from files import CHECKPOINTS, altered, copy_of
 
+from paddle_moe_ops import _build
 from paddle_moe_ops.cli import main
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -152,6 +155,16 @@ def test_doctor_on_a_gpu_that_paddle_cannot_use(command, nvidia_smi):
     nvidia_smi("NVIDIA H200, 9.0, 580.65.06\\n")
     status, text = command("doctor")
     assert (status, "replace it with paddlepaddle-gpu" in text) == (1, True)
+
+
+def test_doctor_on_a_driver_older_than_the_kernels(command, nvidia_smi, monkeypatch):
+    nvidia_smi("NVIDIA H200, 9.0, 550.54.15\\n")
+    importlib.import_module("paddle_moe_ops._native")  # with the real libraries
+    kernels = Path("libpaddle_moe_kernels-cuda-13.0-0-0.so")
+    monkeypatch.setattr(_build, "build", lambda: _build.Built(kernels, Path("binding.so"), True))
+    monkeypatch.setattr(_build.driver, "newest_cuda", lambda: (12, 4))
+    status, text = command("doctor")
+    assert (status, "too old for kernels from CUDA 13.0: update the driver" in text) == (1, True)
 
 
 def test_doctor_without_paddle():

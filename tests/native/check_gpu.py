@@ -6,10 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 from paddle_moe_ops._build import compiler, kernels
+from paddle_moe_ops._build.cache import cached, staged
+from paddle_moe_ops._build.recipe import Recipe
 
 HERE = Path(__file__).parent
 CHECKS = ["memcheck", "synccheck", "racecheck", "replays"]
@@ -18,14 +21,19 @@ ARCHITECTURES = ["", "sm_86"]
 
 
 def build(nvcc, source, library):
-    key = compiler.fingerprint([source, *sorted(HERE.glob("*.h"))], library.name)
-
-    def make(target):
-        flags = ["-std=c++17", "-O1", "-arch=sm_80", f"-ccbin={compiler.cxx()}", "-x", "cu"]
-        link = [f"-L{library.parent}", f"-l:{library.name}"]
-        compiler.run(nvcc, *flags, f"-I{compiler.CSRC}", source, *link, "-o", target)
-
-    return compiler.cached(f"{source.stem}-{key}", make)
+    command = [nvcc, "-std=c++17", "-O1", "-arch=sm_80", f"-ccbin={compiler.cxx()}"]
+    recipe = Recipe(
+        {staged(source): [*command, "-Icsrc", "-x", "cu"]}, link=command, libraries=[str(library)]
+    )
+    inputs = [source, *sorted(HERE.glob("*.h")), *compiler.sources("**/*.h", "**/*.cuh")]
+    return cached(
+        source.stem,
+        lambda: recipe,
+        inputs=[*inputs, Path(__file__)],
+        settings=(),
+        compilers=[compiler.cxx(), nvcc],
+        suffix="",
+    )
 
 
 def outcome_of(command, settings, seconds):
@@ -54,7 +62,9 @@ def main():
     if not sanitizer and set(options.checks) - {"replays"}:
         sys.exit("compute-sanitizer was not found: install it with the CUDA toolkit")
 
-    libraries = os.pathsep.join(filter(None, [str(library.parent), os.getenv("LD_LIBRARY_PATH")]))
+    links = tempfile.TemporaryDirectory()  # the programs look for the library by its soname
+    Path(links.name, kernels.SONAME).symlink_to(library)
+    libraries = os.pathsep.join(filter(None, [links.name, os.getenv("LD_LIBRARY_PATH")]))
     results = []
     for check in options.checks:
         for architecture in ARCHITECTURES:

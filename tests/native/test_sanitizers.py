@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from paddle_moe_ops._build import compiler
+from paddle_moe_ops._build.recipe import Recipe
 
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
 
 def test_every_cpu_kernel_is_clean(tmp_path, monkeypatch):
     command = [compiler.cxx(), "-std=c++17", "-g1", "-pthread", *SANITIZERS]
-    sources = [Path(__file__).with_name("every_kernel.cc"), *compiler.sources("cpu/*.cc")]
-    objects = compiler.compile_all([(source, command) for source in sources], tmp_path)
-    compiler.run(*command, *objects, "-o", tmp_path / "every_kernel")
+    sources = [Path(__file__).with_name("every_kernel.cc"), *compiler.sources("cpu/**/*.cc")]
+    commands = dict.fromkeys(sources, (*command, f"-I{compiler.CSRC}"))
+    program = Recipe(commands, link=command).run(tmp_path)
     monkeypatch.setenv("PADDLE_MOE_OPS_NUM_THREADS", "3")
-    compiler.run(tmp_path / "every_kernel")  # raises with the report
+    compiler.run(program)  # raises with the report
