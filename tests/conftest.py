@@ -35,9 +35,9 @@ def pytest_runtest_setup(item):
 
 
 def pytest_generate_tests(metafunc):
-    """Small problems go to the narrow kernel, so a module may ask for the wide one too."""
+    """Small problems go to the decode kernel, so a module may ask for the prefill one too."""
     if "each_device" in metafunc.fixturenames:
-        forced = ["gpu-wide"] if getattr(metafunc.module, "EACH_KERNEL", False) else []
+        forced = ["gpu-prefill"] if getattr(metafunc.module, "EACH_KERNEL", False) else []
         gpus = [pytest.param(name, marks=needs_gpu) for name in ["gpu", *forced]]
         metafunc.parametrize("each_device", ["cpu", *gpus], indirect=True, scope="module")
 
@@ -65,7 +65,7 @@ def gpu():
     return GPU
 
 
-@pytest.fixture(params=["narrow", "wide"])
+@pytest.fixture(params=["decode", "prefill"])
 def kernel(gpu, request, monkeypatch):
     """Runs the test on the GPU alone, with each GEMM kernel."""
     monkeypatch.setenv("PADDLE_MOE_OPS_FORCE_KERNEL", request.param)

@@ -16,7 +16,7 @@ from paddle_moe_ops import functional as F
 
 each_kernel_of_every_operator = pytest.mark.parametrize(
     ("name", "kernel"),
-    [*((name, "narrow") for name in OPERATORS), *((name, "wide") for name in PACKED)],
+    [*((name, "decode") for name in OPERATORS), *((name, "prefill") for name in PACKED)],
     indirect=["kernel"],
 )
 

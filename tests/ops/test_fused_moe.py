@@ -114,7 +114,7 @@ def test_uneven_experts_repeat_bit_for_bit(device):
 
 def test_an_unknown_kernel_is_refused(gpu, monkeypatch):
     monkeypatch.setenv("PADDLE_MOE_OPS_FORCE_KERNEL", "broad")
-    with pytest.raises(RuntimeError, match="must be narrow or wide, but is broad"):
+    with pytest.raises(RuntimeError, match=r"must be decode or prefill.*, but is broad"):
         check_random(1, 1, 1, 16, 16)
 
 

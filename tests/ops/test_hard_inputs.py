@@ -16,7 +16,7 @@ from paddle_moe_ops import _native
 from paddle_moe_ops import functional as F
 
 EACH_KERNEL = True
-# The narrow kernel's own signal; NaN in float16 and E4M3 and huge in the rest; NaN in every float.
+# The decode kernel's sentinel; NaN in float16 and E4M3 and huge in the rest; NaN in every float.
 STALE_WORDS = [0xFFFFFFFF, 0x7F7F7F7F, 0x7FC07FC0]
 
 every_operator = pytest.mark.parametrize("name", OPERATORS)
