@@ -109,7 +109,7 @@ def test_the_wheel_holds_the_package_its_sources_and_the_kernels(wheel):
     needed = tracked("paddle_moe_ops") | {f"paddle_moe_ops/{name}" for name in tracked("csrc")}
     assert needed <= names
     (library,) = names - needed
-    assert re.fullmatch(r"paddle_moe_ops/libpaddle_moe_kernels-cpu-\w+\.so", library)
+    assert re.fullmatch(r"paddle_moe_ops/libpaddle_moe_kernels-cpu-\w+-\w+\.so", library)
 
 
 def test_no_paddle(new_environment, wheel):
