@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from paddle_moe_ops import _native  # the real libraries load ahead of stand-ins of the same soname
 from paddle_moe_ops._build import BuildError, binding, compiler, driver, progress
 from paddle_moe_ops._build.kernels import build_kernels, find_kernels, has_cuda
 
@@ -309,9 +310,6 @@ def test_the_driver_is_asked_through_its_library(tmp_path):
     ],
 )
 def test_an_operator_names_an_old_driver(monkeypatch, newest, toolkit_version, error, expected):
-    monkeypatch.undo()  # the real tree, in case this is the first import
-    from paddle_moe_ops import _native
-
     def fail():
         raise RuntimeError(f"paddle_moe_ops RuntimeError: CUDA: {error}")
 
