@@ -1,4 +1,7 @@
-"""The manual. A page's examples run as one script; those fenced as `py` need Paddle 3."""
+"""The manual. A page's examples run as one script; those fenced as `py` need Paddle 3.
+
+The README's are two scripts: the one fenced as `py` runs on ranks.
+"""
 
 import importlib.util
 import re
@@ -15,12 +18,15 @@ from tensors import DATA, GPU, assert_close, floats
 from paddle_moe_ops.cli import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {p.name: p for p in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]}
 FENCES = "python" if paddle.__version__ < "3" else "python|py"
 ON_RANKS, WITH_PADDLEFORMERS = "parallelism.md", "paddleformers.md"
 
 pytestmark = pytest.mark.skipif(not PAGES, reason="needs the manual, which is not beside the tests")
 needs_paddle_3 = pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3")
+needs_cpu_ranks = pytest.mark.skipif(
+    GPU is not None, reason="ranks would run Paddle's own kernels on the GPU"
+)
 
 
 def examples(page, fences=FENCES):
@@ -29,7 +35,7 @@ def examples(page, fences=FENCES):
 
 def run(page):
     names = {}
-    exec(examples(page), names)
+    exec(examples(page, "python" if page == "README.md" else FENCES), names)
     return names
 
 
@@ -55,7 +61,21 @@ def test_the_serving_example_gives_the_product(cpu):
 
 
 @needs_paddle_3
-@pytest.mark.skipif(GPU is not None, reason="ranks would run Paddle's own kernels on the GPU")
+@needs_cpu_ranks
+def test_the_readmes_launch_gives_the_whole_blocks_result(monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
+    script = tmp_path / "moe.py"
+    script.write_text(f"""{examples("README.md", "py")}
+from tensors import assert_close, floats
+
+assert_close(y, floats(NVFP4MoE.from_pretrained(folder, layer=1)(x.astype("float32"))), "bfloat16")
+print(f"rank {{group.rank}} of {{group.nranks}} passed")
+""")
+    launch(script, 2, tmp_path)
+
+
+@needs_paddle_3
+@needs_cpu_ranks
 def test_the_examples_on_two_ranks(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     script = tmp_path / "examples.py"
@@ -104,3 +124,13 @@ def test_links_and_paths_lead_somewhere(page):
         assert not anchor or anchor in anchors(target)
     for path in re.findall(r"\b(?:benchmarks|csrc|examples|paddle_moe_ops|tests)/[\w/.*]*\w", text):
         assert any(ROOT.glob(path)), path
+
+
+def test_the_readme_lists_every_page():
+    linked = set(re.findall(r"(?m)^\| \[.*?\]\((docs/.*?)\)", PAGES["README.md"].read_text()))
+    assert {ROOT / path for path in linked} == set(ROOT.glob("docs/**/*.md"))
+
+
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"README.md", "performance.md"}))
+def test_timings_stand_on_the_performance_page(page):
+    assert not re.findall(r"[\d.]+ (?:µs|ms|[GT]B/s|TFLOP/s)\b", PAGES[page].read_text())
