@@ -55,6 +55,9 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("sum_tokens", entry(sum_tokens));
   module.def("empty_rows", entry(empty_rows));
 
+  module.def("overwrite", entry(overwrite));
+  module.def("empty_like", entry(empty_like));
+
   module.def("view", entry(view));
   module.def("pack_swizzled", entry(pack_swizzled));
   module.def("multiply_swizzled", entry(multiply_swizzled));

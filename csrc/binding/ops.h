@@ -61,4 +61,13 @@ std::vector<Tensor> quantize_rows(const Tensor& x, const Tensor& global,
                                   const OptionalTensor& masked_m, bool silu_and_mul, bool inverted,
                                   bool swizzled);
 
+// Copies each source over its target, in stream order: over all of it if its `rows` are empty, and
+// otherwise over those indices of its first axis. Nothing is written unless every write is valid.
+// All tensors must be dense, and no source may overlap a target.
+std::vector<Tensor> overwrite(const std::vector<Tensor>& targets,
+                              const std::vector<Tensor>& sources, const std::vector<Shape>& rows);
+
+// Uninitialized memory with the dtype and the device of `like`.
+std::vector<Tensor> empty_like(const Tensor& like, const Shape& shape);
+
 }  // namespace moe::binding
