@@ -13,21 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from ml_dtypes import bfloat16
 
 from paddle_moe_ops.checkpoint import CheckpointError
 from paddle_moe_ops.nn import NVFP4MoE
 
 DEFAULT = Path(__file__).resolve().parents[1] / "tests/data/checkpoints/deepseek_v3_modelopt"
 TOLERANCE = 0.006
-
-
-# Through NumPy, which has no bfloat16: Paddle takes and gives its bits as uint16.
-def to_bfloat16(x: np.ndarray) -> np.ndarray:
-    return (x.view(np.uint32) >> 16).astype(np.uint16)
-
-
-def from_bfloat16(bits: np.ndarray) -> np.ndarray:
-    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def load_reference(checkpoint: str, layer: int, tokens: int) -> tuple[np.ndarray, np.ndarray, str]:
@@ -37,7 +29,7 @@ def load_reference(checkpoint: str, layer: int, tokens: int) -> tuple[np.ndarray
         expected = np.load(stored)
         return expected["x"][:tokens], expected[f"layer{layer}.out"][:tokens], "transformers"
     x = np.random.default_rng(0).standard_normal((tokens, block.config.hidden_size), np.float32)
-    x = from_bfloat16(to_bfloat16(x))
+    x = x.astype(bfloat16).astype(np.float32)
     return x, block(paddle.to_tensor(x)).numpy(), "the CPU kernels in float32"
 
 
@@ -57,7 +49,7 @@ def main() -> int:
         sys.exit(f"error: {error}")
     paddle.set_device(args.device)
     block = NVFP4MoE.from_pretrained(args.checkpoint, args.layer)
-    tokens = paddle.to_tensor(to_bfloat16(x))
+    tokens = paddle.to_tensor(x.astype(bfloat16).view(np.uint16))  # Paddle's bfloat16 in NumPy
 
     seconds = []
     for _ in range(11):
@@ -66,7 +58,8 @@ def main() -> int:
         if args.device != "cpu":
             paddle.device.synchronize()
         seconds.append(time.perf_counter() - start)
-    error = np.linalg.norm(from_bfloat16(out.numpy()) - expected) / np.linalg.norm(expected)
+    result = out.numpy().view(bfloat16).astype(np.float32)
+    error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
 
     print(block)
     print(f"device: {args.device}, with Paddle {paddle.__version__}")

@@ -17,7 +17,7 @@ class Block(NamedTuple):
     """The feed-forward block of a layer."""
 
     name: str
-    tensors: list[str]  # relative to it
+    tensors: list[str]  # their names after the block's
 
 
 class Checkpoint:
@@ -25,7 +25,7 @@ class Checkpoint:
 
     Attributes:
         config: the content of config.json.
-        is_quantized: whether any of its weights is. Then the others were left as floats on purpose.
+        is_quantized: whether any weight is quantized. If so, float weights stay floats.
     """
 
     def __init__(self, folder_or_hub_id: str | os.PathLike[str]) -> None:
@@ -69,7 +69,7 @@ class Checkpoint:
         return blocks
 
     def _is_moe(self, block: Block) -> bool:
-        # Any part will do, so that a block that lost the others is called damaged, not dense.
+        # Any one MoE tensor counts, so that a block that lacks others is reported as damaged.
         family = self.architecture.family
         parts = (family.router, family.stacks.gate_up, family.stacks.down, "experts.")
         return any(name.startswith(parts) for name in block.tensors)

@@ -16,13 +16,13 @@ _LARGEST_PRODUCT = np.float32(6 * 448)  # of a code and a block scale
 
 
 def global_scale_for(*weights: Stored) -> float:
-    """The one that spans all these floats. Refuses NaN and infinity."""
+    """One global scale for all these float weights. Refuses NaN and infinity."""
     largest = max(largest_magnitude(w.name, np.asarray(w.values)) for w in weights)
     return float(largest / _LARGEST_PRODUCT) or 1.0
 
 
 def _tensor(array: NDArray[Any]) -> Any:
-    import paddle  # after `functional`, whose error has the cure if Paddle is missing
+    import paddle  # callers import `functional` first, which explains a missing Paddle
 
     return paddle.to_tensor(array)
 

@@ -45,14 +45,14 @@ class MoEConfig:
     latent_size: int | None = None
     router_bias: bool = False
     weigh_inputs: bool = False
-    unquantized: tuple[str, ...] = ()  # which only a layer's tensors tell
+    unquantized: tuple[str, ...] = ()  # set from a layer's tensors, as config.json does not say
 
 
 class Architecture(NamedTuple):
     model_type: str
     family: Family
     moe: MoEConfig
-    shared_width: int  # of the shared MLP, which may end part of the way through an expert
+    shared_width: int  # of the shared MLP. It need not be a multiple of an expert's width
 
 
 def section(value: object, name: str) -> dict[str, Any]:
@@ -86,7 +86,8 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
             )
     config = {"hidden_act": "silu"} | family.defaults | config
 
-    def heeded(key: str, otherwise: T) -> T:
+    def optional(key: str, otherwise: T) -> T:
+        """A key that the family's own code does not read is ignored here too."""
         if key not in family.defaults or config[key] is None:
             return otherwise
         return _value(config, type(otherwise), key)
@@ -96,12 +97,12 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
     if family.shared:
         key = family.shared.size_key
         shared_width = (
-            _width(config, key) if key.endswith("size") else heeded(key, 0) * intermediate
+            _width(config, key) if key.endswith("size") else optional(key, 0) * intermediate
         )
     top_k = _value(config, int, "num_experts_per_tok", "moe_k")
     if config.get("moe_k") not in (None, top_k):
         raise CheckpointError("config.json has num_experts_per_tok and moe_k, and they differ")
-    heeds_norm = "norm_topk_prob" in family.defaults
+    reads_norm = "norm_topk_prob" in family.defaults
     is_latent = "moe_latent_size" in family.defaults and config["moe_latent_size"] is not None
     moe = MoEConfig(
         hidden_size=_width(config, "hidden_size"),
@@ -114,10 +115,10 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         activation=family.activation or _activation(config),
         scoring=family.scoring,
         correction_bias=family.correction_bias is not None,
-        n_group=heeded("n_group", 1),
-        topk_group=heeded("topk_group", 1),
-        renormalize=heeded("norm_topk_prob", False) if heeds_norm else family.renormalize,
-        routed_scaling_factor=heeded("routed_scaling_factor", 1.0),
+        n_group=optional("n_group", 1),
+        topk_group=optional("topk_group", 1),
+        renormalize=optional("norm_topk_prob", False) if reads_norm else family.renormalize,
+        routed_scaling_factor=optional("routed_scaling_factor", 1.0),
         shared_gate=bool(family.shared and family.shared.gate),
         gated="gate" in family.projections,
         expert_biases=family.expert_biases,
@@ -134,7 +135,7 @@ def _value(config: dict[str, Any], kind: type[T], *spellings: str) -> T:
     if key is None:
         raise CheckpointError(f"config.json has no {' or '.join(spellings)}")
     value = config[key]
-    # JSON has one kind of number, so 2 and 2.0 are alike. True is not 1.
+    # JSON has one kind of number, so 2 and 2.0 both pass. A boolean is no number.
     is_number = type(value) in (int, float) and 0 <= value < 2**31
     if not (type(value) is kind if kind in (bool, str) else is_number and kind(value) == value):
         raise CheckpointError(

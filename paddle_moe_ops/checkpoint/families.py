@@ -18,7 +18,7 @@ LAYER_PREFIXES = (
 class Stacks(NamedTuple):
     """The two tensors of a file that stores all the experts together.
 
-    Their shapes cannot tell the layout: gpt-oss has H = I.
+    The layout is listed for each family, since shapes cannot tell it: gpt-oss has H = I.
     """
 
     gate_up: str = "experts.gate_up_proj"
@@ -38,18 +38,18 @@ class Shared(NamedTuple):
 @dataclass(frozen=True)
 class Family:
     scoring: str
-    defaults: dict[str, Any] = field(default_factory=dict)  # the optional keys that it heeds
+    defaults: dict[str, Any] = field(default_factory=dict)  # of the optional keys that it reads
     assumed: dict[str, Any] = field(default_factory=dict)  # keys that may have no other value
     block: str = "mlp"
     router: str = "gate.weight"
     router_bias: str | None = None  # added to the logits
     correction_bias: str | None = None  # added to the scores, for the choice alone
-    renormalize: bool = True  # unless it heeds norm_topk_prob
+    renormalize: bool = True  # unless `defaults` has norm_topk_prob, which then decides
     weighs_input: bool = False  # the routing weight multiplies an expert's input, not its output
     projections: dict[Role, str] = field(default_factory=PROJECTIONS.copy)
     stacks: Stacks = field(default_factory=Stacks)
     expert_biases: bool = False
-    activation: str | None = None  # whatever config.json says
+    activation: str | None = None  # if set, config.json's hidden_act is ignored
     shared: Shared | None = None
 
 

@@ -23,7 +23,7 @@ class Folder:
             raise CheckpointError(f"{self.name} is neither a folder nor a Hugging Face id")
 
     def find(self, file: str, *, needed: bool = False) -> Path | None:
-        # The name may come from an index file. Links are followed: the hub's cache is made of them.
+        # An index file may name any path. Symbolic links are allowed, as the hub's cache uses them.
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise CheckpointError(f"{self.name} names the file {file!r}, outside its folder")
         if not self._is_local:

@@ -1,7 +1,7 @@
 """Telling NVFP4 from the formats that look like it, by what a checkpoint's configs declare.
 
-Which modules are quantized is not taken from them: exclusions come in three syntaxes, and name
-modules as they were in memory. The tensors themselves say it.
+Which modules are quantized is read from the tensors, and not from the configs' exclusions. Those
+come in three syntaxes, and use the modules' names in memory, which may differ from the files'.
 """
 
 from typing import Any
@@ -12,9 +12,9 @@ from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
 
 QUANT_CONFIG = "hf_quant_config.json"
-# Whole names: NVFP4_AWQ, for one, has tensors of the same shapes and another meaning.
+# Matched whole, not as prefixes: NVFP4_AWQ has tensors of the same shapes, with another meaning.
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
-_DECODED = ("FP8", "MXFP8")  # which the modules beside the routed experts may be
+_DECODED = ("FP8", "MXFP8")  # allowed for every module but the routed experts
 _COMPRESSED_FORMAT = "nvfp4-pack-quantized"
 _READABLE = "only NVFP4 (ModelOpt's or compressed-tensors') and unquantized weights can be read"
 
@@ -78,7 +78,7 @@ class Format:
         if _COMPRESSED_FORMAT not in formats:
             found = " and ".join(sorted(formats))
             raise CheckpointError(f"{self._source} is compressed-tensors' {found}; {_READABLE}")
-        # A rotation's tensor is stored once, perhaps far from the experts whose input it changes.
+        # Only the config shows a rotation: its tensor is stored once, perhaps in another layer.
         if _applies_at_run_time(settings.get("transform_config")):
             raise CheckpointError(
                 f"{self._source} rotates activations (transform_config), which is not supported"
@@ -87,7 +87,7 @@ class Format:
 
 
 def _applies_at_run_time(transforms: object) -> bool:
-    """Whether one is at a module's input or output. The others are folded into the weights."""
+    """Whether a transform acts on a module's input or output. Others are folded into weights."""
     if isinstance(transforms, dict):
         fields = section(transforms, "transform_config")
         if str(fields.get("location")).lower() in ("input", "output"):
@@ -103,4 +103,6 @@ def _require_algorithm(name: str, settings: dict[str, Any]) -> None:
             f"{name} is quantized as {algorithm}; only {' and '.join(_ALGORITHMS)} can be read"
         )
     if group_size != BLOCK_SIZE:
-        raise CheckpointError(f"{name} has group_size {group_size!r}, but NVFP4 has {BLOCK_SIZE}")
+        raise CheckpointError(
+            f"{name} has group_size {group_size!r}, but NVFP4 needs the number {BLOCK_SIZE}"
+        )

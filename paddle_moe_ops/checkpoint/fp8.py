@@ -1,5 +1,6 @@
 """Decoding the FP8 matrices that a mixed-precision checkpoint has beside its NVFP4 ones."""
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,22 +10,18 @@ from paddle_moe_ops.checkpoint.shards import Shards
 _BLOCK = 128  # of block-wise FP8, the only scheme whose last block may be partial
 
 
-def _e4m3_values() -> NDArray[np.float32]:
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    values = np.ldexp(mantissa / 8 + (exponent > 0), np.maximum(exponent, 1) - 7)
-    values[-1] = np.nan
-    return np.concatenate([values, -values]).astype(np.float32)
-
-
 def decode(shards: Shards, weight: str) -> NDArray[np.float32]:
-    """With a scale for the matrix, for each row or for each block; MXFP8's are powers of two."""
+    """Each element times its scale, in float32, for the caller to round to the type that it keeps.
+
+    There is a scale for the matrix, for each row or for each block. MXFP8's are powers of two.
+    """
     shape = shards.entry(weight).shape
-    values: NDArray[np.float32] = _e4m3_values()[shards.read(weight, ("F8_E4M3",), shape)]
+    values = shards.read(weight, ("F8_E4M3",), shape).astype(np.float32)
     # Despite its name, weight_scale_inv multiplies too.
     name = f"{weight}_scale_inv" if f"{weight}_scale_inv" in shards else f"{weight}_scale"
     stored = shards.entry(name)
     if stored.dtype in ("U8", "F8_E8M0"):
-        scales = np.ldexp(np.float32(1), stored.data.astype(np.int32) - 127)
+        scales = stored.data.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
     else:
         scales = shards.read_float32(name, stored.shape)
     scales = scales.reshape(stored.shape[0] if stored.shape else 1, -1)

@@ -14,7 +14,7 @@ from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
 from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
 from paddle_moe_ops.checkpoint.transpose import copy_into
 
-_READERS = 8  # a thread that faults waits for the disk, so each is one request in flight
+_READERS = 8  # a page fault blocks its thread, so this many disk reads are in flight at once
 
 
 def stack_of(
@@ -78,7 +78,7 @@ def float_stack_of(role: Role, weights: Sequence[Stored], share: range) -> NDArr
 
 
 def float_type_of(weights: Sequence[Stored]) -> np.dtype[Any]:
-    """One that holds each of them as it is stored: float32, unless all are floats of one type."""
+    """The type of a stack of these weights: theirs if all are floats of one type, else float32."""
     dtypes = {np.float32 if isinstance(w.values, Matrices) else w.values.dtype for w in weights}
     return np.dtype(dtypes.pop() if len(dtypes) == 1 else np.float32)
 

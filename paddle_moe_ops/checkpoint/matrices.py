@@ -11,7 +11,7 @@ from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.shards import FLOATS, Shards, as_float32
 
-_FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3's NaN, after which come the negative numbers
+_FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3: 0x7F is NaN, and higher bytes are negative
 
 
 class Matrices(NamedTuple):
@@ -88,7 +88,7 @@ class Names(NamedTuple):
 
     @property
     def input_divisor(self) -> str:
-        """compressed-tensors'."""
+        """compressed-tensors' activation scale."""
         return f"{self._stem.removesuffix('weight')}input_global_scale"
 
     def is_in(self, shards: Shards) -> bool:
@@ -108,7 +108,7 @@ class Names(NamedTuple):
 
 
 def read_input_scale(shards: Shards, weight: str) -> float:
-    """As a multiplier, whatever its value. A missing one is 0."""
+    """The activation scale as a multiplier, unchecked. A missing one is 0."""
     names = Names(weight)
     if names.input_multiplier in shards:
         return float(as_float32(shards.read(names.input_multiplier, FLOATS, ())))
@@ -139,7 +139,7 @@ def read_weight(
         return Stored(weight, read(weight, FLOATS, 1))
 
     codes = read(names.packed if is_compressed else weight, ("U8",), 2)
-    scales = read(names.block_scales, ("F8_E4M3", "U8"), BLOCK_SIZE)
+    scales = read(names.block_scales, ("F8_E4M3", "U8"), BLOCK_SIZE).view(np.uint8)
     if scales.max() >= _FIRST_BAD_SCALE:
         in_file = scales.swapaxes(-1, -2) if transposed else scales
         bad = np.argwhere((in_file >= _FIRST_BAD_SCALE) & (in_file != _MINUS_ZERO))

@@ -1,21 +1,20 @@
 """From a 16-bit checkpoint to the bytes and layout of ModelOpt's weight-only export.
 
-As there, gate and up share a global scale: other loaders read only one of the two.
+As in that export, gate and up share a global scale, since other loaders read only one of the two.
 """
 
-import json
 import logging
 import math
 import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
@@ -29,15 +28,9 @@ from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
 from paddle_moe_ops.checkpoint.matrices import Matrices, Names, Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
-from paddle_moe_ops.checkpoint.shards import (
-    FLOATS,
-    INDEX,
-    SINGLE_FILE,
-    Entry,
-    as_float32,
-    write_shard,
-)
+from paddle_moe_ops.checkpoint.shards import INDEX, SINGLE_FILE, as_float32
 from paddle_moe_ops.checkpoint.transpose import dense
+from paddle_moe_ops.checkpoint.writer import staged, write_json, write_shard
 
 _log = logging.getLogger(__name__)
 _ALGORITHM = "W4A16_NVFP4"
@@ -82,10 +75,10 @@ def quantize_checkpoint(
     if not readers:
         raise CheckpointError(f"{checkpoint.folder.name} has no MoE layer")
     for reader in readers.values():
-        reader.small_tensors()  # which are only copied, but without which the result is no use
+        reader.small_tensors()  # checks the router and the biases, which are otherwise only copied
     reports = {layer: LayerReport() for layer in readers}
     others = _other_files(checkpoint)
-    with _staged(Path(destination)) as folder:
+    with staged(Path(destination)) as folder:
         for file, path in others.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / file)
@@ -96,40 +89,13 @@ def quantize_checkpoint(
 
 
 def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:
-    """Those to copy. Weights outside the shards are mostly the same model in another format."""
+    """The files to copy. Other weight files are left out: most are the same model again."""
     rewritten = {"config.json", QUANT_CONFIG, INDEX, *checkpoint.shards.by_file()}
     files = [file for file in checkpoint.folder.files() if file not in rewritten]
     left_out = [file for file in files if file.removesuffix(".index.json").endswith(_WEIGHT_FILES)]
     if left_out:
         _log.warning("not copied, as they are not the model's shards: %s", ", ".join(left_out))
     return {file: checkpoint.folder.path(file) for file in files if file not in left_out}
-
-
-@contextmanager
-def _staged(destination: Path) -> Iterator[Path]:
-    """A folder whose files move to `destination` at the end, or else are removed.
-
-    It lies inside, since `destination` may be a mount point or the current directory.
-    """
-    is_new = not destination.exists()
-    if not is_new and (not destination.is_dir() or any(destination.iterdir())):
-        raise FileExistsError(f"{destination} exists: give a new or an empty folder")
-    folder = destination / ".incomplete"
-    folder.mkdir(parents=True)
-    moved: list[Path] = []
-    try:
-        yield folder
-        # No loader takes a folder without config.json.
-        for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):
-            moved.append(path.rename(destination / path.name))
-    except BaseException:
-        for path in reversed(moved):
-            path.rename(folder / path.name)
-        shutil.rmtree(folder)
-        if is_new:
-            destination.rmdir()
-        raise
-    folder.rmdir()
 
 
 def _write_shards(
@@ -144,35 +110,34 @@ def _write_shards(
     file_of: dict[str, str] = {}
     is_split, total_size, skipped = len(files) > 1, 0, set()
     for number, (source, names) in enumerate(files.items(), 1):
-        # Jobs hold views of the files. Planning again for each shard lets the others be unmapped.
+        # A job keeps its source file mapped, so only the layers in this shard get jobs.
         jobs = defaultdict(list)
         for layer, reader in readers.items():
             if any(name.startswith(f"{reader.block}.") for name in names):
                 for job in _jobs(reader):
                     jobs[job.source.name].append((job, reports[layer]))
-        entries = shards.unlisted(source)
+        tensors = {entry.name: entry.array() for entry in shards.unlisted(source)}
         for name in names:
             for job, report in jobs[name]:
-                entries |= _run(job, report)
+                tensors |= _run(job, report)
             if not jobs[name]:
-                entries[name] = shards.entry(name)
+                tensors[name] = shards.entry(name).array()
             bar.update()
-        skipped |= {
-            name.rpartition(".")[0] for name, e in entries.items() if _is_float_weight(name, e)
-        }
+        skipped |= {n.rpartition(".")[0] for n, t in tensors.items() if _is_float_weight(n, t)}
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if is_split else SINGLE_FILE
-        write_shard(folder / file, entries)
-        file_of |= dict.fromkeys(entries, file)
-        total_size += sum(len(entry.data) for entry in entries.values())
+        write_shard(folder / file, tensors)
+        file_of |= dict.fromkeys(tensors, file)
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
         shards.close()
     if is_split:
-        _write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": file_of})
+        write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": file_of})
     return skipped
 
 
-def _is_float_weight(name: str, entry: Entry) -> bool:
+def _is_float_weight(name: str, tensor: NDArray[Any]) -> bool:
     """A module's matrix, or a stack of experts."""
-    return entry.dtype in FLOATS and len(entry.shape) > (1 if name.endswith(".weight") else 2)
+    is_float = tensor.dtype in (ml_dtypes.bfloat16, np.float16, np.float32)
+    return is_float and tensor.ndim > (1 if name.endswith(".weight") else 2)
 
 
 def _jobs(reader: MoEReader) -> Iterator[_Job]:
@@ -193,11 +158,11 @@ def _jobs(reader: MoEReader) -> Iterator[_Job]:
 
 
 def _common_scale(*weights: Stored) -> Callable[[], float]:
-    """Found on first use, as most of a layer's jobs may belong to other shards."""
+    """Their global scale, computed lazily: most of a layer's jobs may be in other shards."""
     return cache(partial(codec.global_scale_for, *weights))
 
 
-def _run(job: _Job, report: LayerReport) -> dict[str, Entry]:
+def _run(job: _Job, report: LayerReport) -> dict[str, NDArray[Any]]:
     scale, floats = job.global_scale(), np.asarray(job.source.values)
     if floats.ndim == 2:
         codes, scales, _ = _encode(floats, scale, report)
@@ -206,14 +171,14 @@ def _run(job: _Job, report: LayerReport) -> dict[str, Entry]:
         codes = np.stack([dense(expert.codes.T) for expert in experts])
         scales = np.stack([dense(expert.scales.T) for expert in experts])
     names = Names(job.name)
-    entries = {
-        names.weight: _entry("U8", codes),
-        names.block_scales: _entry("F8_E4M3", scales),
-        names.multiplier: _entry("F32", np.array(scale, np.float32)),
+    tensors: dict[str, NDArray[Any]] = {
+        names.weight: codes,
+        names.block_scales: scales.view(ml_dtypes.float8_e4m3fn),
+        names.multiplier: np.array(scale, np.float32),
     }
     report.bytes_before += floats.nbytes
-    report.bytes_after += sum(len(entry.data) for entry in entries.values())
-    return entries
+    report.bytes_after += sum(tensor.nbytes for tensor in tensors.values())
+    return tensors
 
 
 def _encode(floats: NDArray[Any], scale: float, report: LayerReport) -> Matrices:
@@ -227,17 +192,13 @@ def _sum_of_squares(matrix: NDArray[np.float32]) -> float:
     return float(np.einsum("ij,ij->", matrix, matrix, dtype=np.float64))
 
 
-def _entry(dtype: str, array: NDArray[Any]) -> Entry:
-    return Entry(dtype, array.shape, array.ravel().view(np.uint8))
-
-
 def _write_configs(config: dict[str, Any], skipped: set[str], folder: Path) -> None:
-    """Loaders differ in which of the two files they read."""
+    """Declares the format in both config files, as loaders differ in which they read."""
     producer = {"name": "paddle_moe_ops", "version": __version__}
     common = {"quant_algo": _ALGORITHM, "group_size": BLOCK_SIZE}
-    excluded = sorted({"lm_head", *skipped})  # which has no tensor if it is tied to the embedding
+    excluded = sorted({"lm_head", *skipped})  # a head that is tied to the embedding has no tensor
     own = common | {"kv_cache_quant_algo": None, "exclude_modules": excluded}
-    _write_json(folder / QUANT_CONFIG, {"producer": producer, "quantization": own})
+    write_json(folder / QUANT_CONFIG, {"producer": producer, "quantization": own})
     weights = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
     settings = common | {
         "quant_method": "modelopt",
@@ -245,11 +206,4 @@ def _write_configs(config: dict[str, Any], skipped: set[str], folder: Path) -> N
         "ignore": excluded,
         "producer": producer,
     }
-    _write_json(folder / "config.json", config | {"quantization_config": settings})
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    with path.open("x") as file:
-        json.dump(content, file, indent=2)
-        file.flush()
-        os.fsync(file.fileno())
+    write_json(folder / "config.json", config | {"quantization_config": settings})

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,7 +32,7 @@ def _oriented(role: Role, width: int, hidden: int) -> tuple[int, int]:
 class MoEReader:
     """Reads the MoE block of layer number `layer`, touching only the files that hold it.
 
-    What the family does not have comes as None.
+    A method returns None for a part that the family lacks.
 
     Attributes:
         kept: the routed experts that `routed` and `biases` read: all, unless it is set.
@@ -48,7 +49,7 @@ class MoEReader:
         self.is_stacked = any(
             Names(self.stack_name(role)).is_in(self._shards) for role in ("up", "down")
         )
-        # A tensor that nobody reads, such as an expert too many, would change the output unseen.
+        # Ignoring an unknown tensor, such as one expert too many, would give a wrong result.
         known = set(self._known_tensors())
         for name in (f"{self.block}.{tensor}" for tensor in tensors):
             if name not in known:
@@ -121,11 +122,12 @@ class MoEReader:
         ]
 
     def input_scale(self, role: Role, weight: Stored) -> float:
-        """For W4A4, unchecked."""
+        """W4A4's activation scale for `weight`. It may be unusable, and is 0 if it is missing."""
         scale = read_input_scale(self._shards, weight.name)
         if len(self.kept) == self.config.num_experts or is_usable_scale(np.array(scale, "f")):
             return scale
-        # `pack_experts` would replace it with the largest in its stack, but sees only those kept.
+        # `pack_experts` replaces an unusable scale with the largest in its stack. This rank has
+        # only some of the experts, so find the largest of the whole layer here.
         names = [self.expert_name(expert, role) for expert in range(self.config.num_experts)]
         names = [self.stack_name(role)] if self.is_stacked else names
         if self._shared_width and not self.config.latent_size and not self.unquantized():
@@ -136,8 +138,8 @@ class MoEReader:
     def unquantized(self) -> tuple[str, ...]:
         """The modules that are to run as floats, as `NVFP4MoE` names them. Reads only headers.
 
-        One float or FP8 matrix is enough. Of a checkpoint that is all floats, the experts get
-        quantized.
+        One float or FP8 matrix makes its whole module run as floats. If the checkpoint has no
+        quantized weight at all, the experts are quantized on load, and so are not named.
         """
         shards = self._shards
         return tuple(
@@ -159,7 +161,7 @@ class MoEReader:
         return f"{self.block}.{self.family.shared.module}.{self.family.projections[role]}.weight"
 
     def _shape(self, role: Role) -> tuple[int, int]:
-        """Of a routed expert's matrix."""
+        """`[N, K]` of a routed expert's matrix."""
         c = self.config
         return _oriented(role, c.intermediate_size, c.latent_size or c.hidden_size)
 
@@ -175,14 +177,14 @@ class MoEReader:
         return np.s_[part * rows : (part + 1) * rows]
 
     def _dense(self, name: str, shape: tuple[int, int]) -> Stored:
-        """A matrix that every token visits. Unlike a routed expert's it may be FP8."""
+        """A shared expert's matrix or a latent projection. If it is FP8, it comes as bfloat16."""
         if not Names(name).is_fp8(self._shards):
             return read_weight(self._shards, name, shape)
         self._shards.read(name, ("F8_E4M3",), shape)  # checks the shape
-        return Stored(name, fp8.decode(self._shards, name))
+        return Stored(name, fp8.decode(self._shards, name).astype(ml_dtypes.bfloat16).view("u2"))
 
     def _floats(self, tensor: str, rows: int) -> NDArray[Any]:
-        """A small matrix, which a recipe may have quantized with the rest."""
+        """A router or a shared gate, as floats: decoded, if the checkpoint quantized it too."""
         name = f"{self.block}.{tensor}"
         values = read_weight(self._shards, name, (rows, self.config.hidden_size)).values
         floats = codec.decode(values) if isinstance(values, Matrices) else np.array(values)
@@ -195,8 +197,8 @@ class MoEReader:
         return self._shards.read_float32(f"{self.block}.{tensor}", (self.config.num_experts,))
 
     def _weight_names(self) -> dict[str, list[str]]:
-        """Of the large matrices, by module."""
-        # A wild count in config.json must not cost memory: reading will find the experts missing.
+        """The names of the large matrices, by module."""
+        # Capped, so that a huge count in config.json costs no memory. Reading reports the error.
         experts = range(min(self.config.num_experts, len(self._shards)))
         roles = self.family.projections
         if self.is_stacked:

@@ -1,16 +1,18 @@
 """Tensors of safetensors files, by memory map.
 
-The safetensors package cannot give float8 or bfloat16 without PyTorch, so this knows the format:
-8 bytes of header length, the JSON header, then the data.
+A file is 8 bytes of header length, the JSON header, then the data. The safetensors package writes
+ours, but does not read them, for three reasons. For NumPy it copies each tensor and gives out no
+offsets, while a rank needs views, so as to touch only its share. It cannot give float8 to NumPy.
+And it has one message for a file that is too short or too long.
 """
 
 import json
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,12 +21,20 @@ from paddle_moe_ops.checkpoint.folder import Folder
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 BFLOAT16_BITS = np.dtype(np.uint16)  # which is also how Paddle takes bfloat16 from NumPy
-_STORAGE: dict[str, np.dtype[Any]] = {
-    "U8": np.dtype(np.uint8),
-    "F8_E4M3": np.dtype(np.uint8),
-    "BF16": BFLOAT16_BITS,
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
+# By the format's names. It also has floats of 4 and 6 bits, which share bytes as no array's do.
+_DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "C64": np.complex64,
 }
 FLOATS = ("F32", "BF16", "F16")
 _METADATA = "__metadata__"
@@ -32,11 +42,18 @@ _MAX_HEADER = 100_000_000  # the format's own limit
 
 
 class Entry(NamedTuple):
-    """A tensor of any dtype."""
+    """A tensor of any dtype, as its bytes."""
 
+    name: str
     dtype: str
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
+
+    def array(self) -> NDArray[Any]:
+        """A read-only view of the file."""
+        if self.dtype not in _DTYPES:
+            raise CheckpointError(f"{self.name} has the dtype {self.dtype!r}, which cannot be read")
+        return np.reshape(self.data.view(_DTYPES[self.dtype]), self.shape)
 
 
 def as_float32(floats: NDArray[Any]) -> NDArray[np.float32]:
@@ -47,8 +64,9 @@ def as_float32(floats: NDArray[Any]) -> NDArray[np.float32]:
 
 def largest_magnitude(name: str, floats: NDArray[Any]) -> np.float32:
     """Refuses NaN and infinity."""
-    # Without its sign a float orders like its bits, with NaN on top. Read as signed integers the
-    # positive floats win, and as unsigned the negative: two passes, and no copy.
+    # Magnitudes order like their bits, with NaN highest. The largest signed integer is thus the
+    # largest positive float, and the largest unsigned one the most negative. Unlike `abs(x).max()`,
+    # this needs no copy and no 16-bit arithmetic.
     signed, unsigned = (floats.view(f"{kind}{floats.itemsize}") for kind in "iu")
     magnitude = np.iinfo(signed.dtype).max
     bits = max(int(signed.max()) & magnitude, int(unsigned.max()) & magnitude)
@@ -90,12 +108,12 @@ class Shard:
                 raise ValueError(entry)
         except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"{self.path} has a damaged header entry for {name}") from error
-        if dtype in _STORAGE and end - begin != math.prod(shape) * _STORAGE[dtype].itemsize:
+        if dtype in _DTYPES and end - begin != math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize:
             raise CheckpointError(f"{self.path} gives {name} {end - begin} bytes for shape {shape}")
-        return Entry(dtype, tuple(shape), self._data[begin:end])
+        return Entry(name, dtype, tuple(shape), self._data[begin:end])
 
     def _require_whole(self) -> None:
-        """Bytes lost or gained anywhere displace all later tensors, and only the size shows it."""
+        """Checks the file's size, the only sign that lost or added bytes have shifted tensors."""
         try:
             ends = (entry["data_offsets"][1] for entry in self._header.values())
             missing = max(ends, default=0) - len(self._data)
@@ -105,28 +123,6 @@ class Shard:
             raise CheckpointError(f"{self.path} is truncated: it lacks {missing} bytes")
         if missing:
             raise CheckpointError(f"{self.path} is damaged: it has {-missing} bytes too many")
-
-
-def write_shard(path: Path, entries: Mapping[str, Entry]) -> None:
-    # Wide elements first, behind a header padded to 8 bytes: so every tensor is aligned.
-    order = sorted(entries, key=lambda name: -math.gcd(len(entries[name].data), 8))
-    header: dict[str, Any] = {_METADATA: {"format": "pt"}}  # transformers insists
-    offset = 0
-    for name in order:
-        dtype, shape, data = entries[name]
-        header[name] = {
-            "dtype": dtype,
-            "shape": shape,
-            "data_offsets": [offset, offset + len(data)],
-        }
-        offset += len(data)
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("xb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(entries[name].data.data for name in order)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 class Shards:
@@ -168,13 +164,13 @@ class Shards:
             files.setdefault(file, []).append(name)
         return dict(sorted(files.items()))
 
-    def unlisted(self, file: str) -> dict[str, Entry]:
+    def unlisted(self, file: str) -> list[Entry]:
         """The tensors of a shard that the index leaves out. transformers reads them too."""
         shard = self._shard(file)
-        return {name: shard.entry(name) for name in shard if name not in self}
+        return [shard.entry(name) for name in shard if name not in self]
 
     def close(self) -> None:
-        """Unmap the files, once no view of them is left. Reading maps them again."""
+        """Let go of the files. Each is unmapped with its last view, and a read maps it again."""
         self._open.clear()
 
     def entry(self, name: str) -> Entry:
@@ -194,7 +190,8 @@ class Shards:
             raise CheckpointError(
                 f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}"
             )
-        return entry.data.view(_STORAGE[entry.dtype]).reshape(shape)
+        array = entry.array().reshape(shape)
+        return array.view(BFLOAT16_BITS) if entry.dtype == "BF16" else array
 
     def read_float32(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """A copy. Refuses NaN and infinity."""

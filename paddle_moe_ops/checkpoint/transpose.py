@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_BAND = 256  # columns, a cache line of each of which fits in L1
+_BAND = 256  # columns at a time: one cache line of each must fit in L1
 _CACHE_LINE = 64
 
 
 def copy_into(to: NDArray[Any], matrix: NDArray[Any]) -> None:
     """`to[...] = matrix`, but several times as fast if the latter is a transposed view.
 
-    Its columns often lie a power of two apart, and so compete for a few sets of the cache. Each
-    band of them first moves to a buffer where they lie an odd number of lines apart.
+    Such a view's column stride is often a power of two, so its columns map to the same few cache
+    sets. Each band of columns goes through a buffer whose stride is an odd number of cache lines.
     """
     rows, columns = matrix.shape
     if matrix.strides[1] == matrix.itemsize:

@@ -8,6 +8,7 @@ import paddle
 import pytest
 import reference
 from files import CHECKPOINTS, WEIGHTS, altered, copy_of, edit, expected_of, read_tensors
+from reference_fp8 import expected_once_loaded
 from tensors import (
     HALF_TYPES,
     W4A4_TOLERANCE,
@@ -93,7 +94,7 @@ def test_every_family_has_a_checkpoint():
 
 @pytest.mark.parametrize("name", ALL)
 def test_the_reader(name):
-    layer, expected = expected_of(name)
+    layer, expected = expected_once_loaded(name)
     reader = MoEReader(Checkpoint(CHECKPOINTS / name), layer)
     assert relative_error(run_in_numpy(reader, expected["x"]), expected["out"]) < 1e-5
 
@@ -101,7 +102,7 @@ def test_the_reader(name):
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_the_layer(device, name, dtype):
-    layer, expected = expected_of(name)
+    layer, expected = expected_once_loaded(name)
     block, x = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer), tensor(expected["x"], dtype)
     assert_close(block(x), expected["out"], dtype)
     np.testing.assert_array_equal(np.sort(block.route(x)[0].numpy()), expected["topk_ids"])

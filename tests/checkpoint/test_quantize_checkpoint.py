@@ -1,6 +1,8 @@
 import errno
 import json
 import os
+import resource
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import reference
 from files import (
     CHECKPOINTS,
     DTYPE_NAMES,
+    DTYPES,
     INDEX,
     WEIGHTS,
     altered,
@@ -152,6 +155,62 @@ def test_a_failure_leaves_nothing_behind(cpu, tmp_path, monkeypatch, failure, go
         quantize_checkpoint(source, tmp_path / "out")
     assert contents(tmp_path) == before
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_write_that_fails_is_an_oserror(cpu, tmp_path):
+    """A limit on a file's size stands in for a full disk."""
+    source = copy_of(ERNIE, tmp_path)
+    (source / "expected.npz").unlink()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        with pytest.raises(OSError, match=WEIGHTS) as caught:
+            quantize_checkpoint(source, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_the_files_follow_the_umask(cpu, tmp_path):
+    """A server often runs as another user."""
+    before = os.umask(0o027)
+    try:
+        quantize_checkpoint(CHECKPOINTS / ERNIE, tmp_path)
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o640}
+
+
+def test_other_tensors_of_any_type_are_copied(cpu, tmp_path):
+    with altered(source := copy_of(ERNIE, tmp_path)) as tensors:
+        others = {f"other.{name}": np.arange(1, 4).astype(dtype) for name, dtype in DTYPES.items()}
+        tensors |= others
+    quantize_checkpoint(source, tmp_path / "out")
+    assert digests(others).items() <= digests(all_tensors(tmp_path / "out")).items()
+
+
+def test_a_tensor_of_an_unknown_type_is_named(cpu, tmp_path):
+    with altered(source := copy_of(ERNIE, tmp_path)) as tensors:
+        tensors["other"] = np.zeros(3, np.int8)
+    (source / WEIGHTS).write_bytes((source / WEIGHTS).read_bytes().replace(b'"I8"', b'"F4"', 1))
+    with pytest.raises(CheckpointError, match="other has the dtype 'F4'"):
+        quantize_checkpoint(source, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_memory_is_bounded_by_a_shard(cpu, tmp_path):
+    shards, size = 8, 4 << 20
+    with altered(source := copy_of(ERNIE, tmp_path)) as tensors:
+        tensors |= {f"other.{index}": np.ones(size, np.uint8) for index in range(shards)}
+    reshard(source, shards)
+    tracemalloc.start()
+    try:
+        quantize_checkpoint(source, tmp_path / "out")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * size
 
 
 def test_an_existing_folder_is_filled_not_replaced(cpu, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 import pytest
 from files import CHECKPOINTS, expected_of
+from reference_fp8 import expected_once_loaded
 from tensors import HALF_TYPES, W4A4_TOLERANCE, assert_close, floats, tensor
 
 from paddle_moe_ops.nn import NVFP4MoE
@@ -36,7 +37,7 @@ def check_every_family(group):
     for name in (
         sorted(folder.name for folder in CHECKPOINTS.iterdir()) if group.nranks == 2 else ()
     ):
-        layer, expected = expected_of(name)
+        layer, expected = expected_once_loaded(name)
         x, out = expected["x"], expected.get("out_nvfp4", expected["out"])
         if name != "qwen3_moe_bf16":  # which has no output for quantized weights
             block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, tp_group=group)

@@ -11,10 +11,15 @@ import numpy as np
 CHECKPOINTS = Path(__file__).parents[1] / "data/checkpoints"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {
+    "BOOL": np.bool_,
+    "U16": np.uint16,
+    "F64": np.float64,
     "U8": np.uint8,
     "I8": np.int8,
     "I64": np.int64,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "BF16": ml_dtypes.bfloat16,
     "F16": np.float16,
     "F32": np.float32,
