@@ -1,6 +1,6 @@
 """Expert parallelism's collectives, on the stream of our kernels.
 
-No rank's part may be empty: Paddle divides by the number of rows, and gloo dies of SIGFPE.
+No rank may send or receive zero rows: Paddle divides by their number, and gloo dies of SIGFPE.
 """
 
 import numpy as np
@@ -15,12 +15,12 @@ from paddle_moe_ops import _native
 Sizes = NDArray[np.int64]  # [W, W]: how many rows each rank sends to each rank
 
 
-def all_gather(part: Tensor, group: Group) -> Tensor:
-    """The ranks' parts, end to end."""
+def all_gather(rows: Tensor, group: Group) -> Tensor:
+    """The rows of all the ranks, end to end."""
     if group.nranks == 1:
-        return part
-    whole = _empty_rows(part, group.nranks * part.shape[0])
-    stream.all_gather(whole, part, group=group, use_calc_stream=not _is_gloo(group))
+        return rows
+    whole = _empty_rows(rows, group.nranks * rows.shape[0])
+    stream.all_gather(whole, rows, group=group, use_calc_stream=not _is_gloo(group))
     return whole
 
 
@@ -29,22 +29,22 @@ def all_to_all(rows: Tensor, sizes: Sizes, group: Group) -> Tensor:
     if group.nranks == 1:
         return rows
     if _is_gloo(group):
-        return _pick_from_all(rows, sizes, group)
+        return _all_to_all_by_gather(rows, sizes, group)
     sent, expected = sizes[group.rank].tolist(), sizes[:, group.rank].tolist()
     received = _empty_rows(rows, sum(expected))
     stream.alltoall_single(received, rows, expected, sent, group=group, use_calc_stream=True)
     return received
 
 
-def _pick_from_all(rows: Tensor, sizes: Sizes, group: Group) -> Tensor:
+def _all_to_all_by_gather(rows: Tensor, sizes: Sizes, group: Group) -> Tensor:
     """Gloo has no all-to-all, so every rank gathers everything and keeps its own."""
     own, ends = rows.numpy(), sizes.cumsum(axis=1)
     longest = ends.max()
     padded = np.pad(own.view(np.int32), [(0, longest - len(own)), (0, 0)])
     gathered = all_gather(paddle.to_tensor(padded, place=paddle.CPUPlace()), group).numpy()
     stops = longest * np.arange(group.nranks) + ends[:, group.rank]
-    parts = [gathered[stop - n : stop] for stop, n in zip(stops, sizes[:, group.rank], strict=True)]
-    return paddle.to_tensor(np.concatenate(parts).view(own.dtype), place=rows.place)
+    kept = [gathered[stop - n : stop] for stop, n in zip(stops, sizes[:, group.rank], strict=True)]
+    return paddle.to_tensor(np.concatenate(kept).view(own.dtype), place=rows.place)
 
 
 def _is_gloo(group: Group) -> bool:

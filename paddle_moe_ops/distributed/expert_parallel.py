@@ -17,16 +17,17 @@ from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
 from paddle_moe_ops._native import require_tensor
+from paddle_moe_ops._weights.sharding import even_share
 from paddle_moe_ops.distributed.collectives import all_gather, all_to_all
-from paddle_moe_ops.distributed.member import Member
-from paddle_moe_ops.distributed.stages import Experts, Stages, sizes_of
+from paddle_moe_ops.distributed.dispatcher import Dispatcher, Experts, sizes_of
+from paddle_moe_ops.distributed.rank_context import RankContext
 from paddle_moe_ops.functional._arguments import as_int, require_type
 from paddle_moe_ops.functional.experts import PackedExperts
 from paddle_moe_ops.functional.unquantized import FloatExperts
 
 
-class ExpertParallel(Member):
-    """This process's part in `group`, for a layer of `num_experts` routed experts.
+class ExpertParallel(RankContext):
+    """This process as a rank of `group`, for a layer of `num_experts` routed experts.
 
     Attributes:
         share: the ids of its experts. The first ranks may have one more than the others.
@@ -42,7 +43,7 @@ class ExpertParallel(Member):
             raise ValueError(
                 f"ep_group has {group.nranks} ranks, but there are only {num_experts} experts"
             )
-        self.share = self._share_of(self.num_experts)
+        self.share = even_share(self.num_experts, group.rank, group.nranks)
 
     def prefill(
         self,
@@ -63,11 +64,12 @@ class ExpertParallel(Member):
             topk_weights: float32 `[..., k]`.
             options: `precision`, `shared_weights` and `weigh_inputs`, as for `fused_moe`.
         """
-        stages = self._begin(x, experts, topk_ids, topk_weights, options)
-        counts = all_gather(stages.counts, self.group).numpy().reshape(self.group.nranks, -1)
+        dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
+        counts = all_gather(dispatcher.counts, self.group).numpy().reshape(self.group.nranks, -1)
         sizes = np.maximum(counts, 1, dtype=np.int64)
-        messages = all_to_all(stages.pack(sizes[self.group.rank].tolist()), sizes, self.group)
-        return stages.combine(all_to_all(stages.run(messages), sizes.T, self.group))
+        sent = dispatcher.dispatch(sizes[self.group.rank].tolist())
+        messages = all_to_all(sent, sizes, self.group)
+        return dispatcher.combine(all_to_all(dispatcher.run(messages), sizes.T, self.group))
 
     def decode(
         self,
@@ -86,7 +88,7 @@ class ExpertParallel(Member):
         """
         if (capacity := as_int("capacity", capacity)) <= 0:
             raise ValueError(f"capacity must be positive, but is {capacity}")
-        stages = self._begin(x, experts, topk_ids, topk_weights, options)
+        dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
         if (tokens := math.prod(x.shape[:-1])) > capacity:
             raise ValueError(
                 f"x has {tokens} tokens, but the decode capacity is {capacity}: "
@@ -94,17 +96,17 @@ class ExpertParallel(Member):
             )
         ranks = self.group.nranks
         sizes = np.broadcast_to(np.int64(capacity), (ranks, ranks))
-        messages = all_to_all(stages.pack([capacity] * ranks), sizes, self.group)
-        return stages.combine(all_to_all(stages.run_sparse(messages), sizes, self.group))
+        messages = all_to_all(dispatcher.dispatch([capacity] * ranks), sizes, self.group)
+        return dispatcher.combine(all_to_all(dispatcher.run_masked(messages), sizes, self.group))
 
-    def _begin(
+    def _dispatcher(
         self,
         x: Tensor,
         experts: Experts,
         topk_ids: Tensor,
         topk_weights: Tensor,
         options: dict[str, Any],
-    ) -> Stages:
+    ) -> Dispatcher:
         self._require_eager("an expert-parallel")
         if not isinstance(experts, FloatExperts):
             require_type("experts", experts, PackedExperts)
@@ -118,4 +120,4 @@ class ExpertParallel(Member):
         if x.shape[-1:] != [hidden]:
             raise ValueError(f"x must have shape [..., {hidden}], but has {list(x.shape)}")
         layout = {"num_experts": self.num_experts, "ranks": self.group.nranks}
-        return Stages(x, experts, topk_ids, topk_weights, **layout, **options)
+        return Dispatcher(x, experts, topk_ids, topk_weights, **layout, **options)

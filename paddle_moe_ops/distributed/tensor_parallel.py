@@ -7,11 +7,12 @@ import paddle
 from paddle.distributed.communication.group import Group
 
 from paddle_moe_ops._format import BLOCK_SIZE
-from paddle_moe_ops.distributed.member import Member
+from paddle_moe_ops._weights.sharding import even_share
+from paddle_moe_ops.distributed.rank_context import RankContext
 
 
-class TensorParallel(Member):
-    """This process's part in `group`, for experts of `intermediate_size` channels.
+class TensorParallel(RankContext):
+    """This process as a rank of `group`, for experts of `intermediate_size` channels.
 
     Attributes:
         share: its channels. They are whole blocks of 16, and the first ranks may have one more.
@@ -25,14 +26,14 @@ class TensorParallel(Member):
                 f"tp_group has {group.nranks} ranks, but an intermediate size of "
                 f"{intermediate_size} has only {blocks} blocks of {BLOCK_SIZE} to share"
             )
-        self.share = self._share_of(blocks, BLOCK_SIZE)
+        self.share = even_share(blocks, group.rank, group.nranks, unit=BLOCK_SIZE)
 
-    def all_reduce(self, part: paddle.Tensor) -> paddle.Tensor:
-        """The sum of the ranks' parts. It may overwrite `part`."""
+    def all_reduce(self, partial: paddle.Tensor) -> paddle.Tensor:
+        """Adds up the ranks' partial sums. It may overwrite `partial`."""
         self._require_eager("a tensor-parallel")
-        if self.group.nranks == 1 or 0 in part.shape:
-            return part
+        if self.group.nranks == 1 or 0 in partial.shape:
+            return partial
         # Gloo's sums of float16 are wrong.
-        total = part.astype("float32") if part.place.is_cpu_place() else part
+        total = partial.astype("float32") if partial.place.is_cpu_place() else partial
         paddle.distributed.all_reduce(total, group=self.group)
-        return total if total.dtype == part.dtype else total.astype(part.dtype)
+        return total if total.dtype == partial.dtype else total.astype(partial.dtype)

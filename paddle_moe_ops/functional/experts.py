@@ -1,11 +1,10 @@
 """A layer's experts, packed: their weights, activation, biases and input scales."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
@@ -18,7 +17,9 @@ from paddle_moe_ops.functional._arguments import (
     require_like,
     require_type,
 )
-from paddle_moe_ops.functional.pack import PackedWeight, _copy, _pack
+from paddle_moe_ops.functional._inplace import Write, clone, overwrite, upload
+from paddle_moe_ops.functional._update import bias_writes, expert_indices, require_counterpart
+from paddle_moe_ops.functional.pack import PackedWeight, _pack
 from paddle_moe_ops.functional.quantize import NVFP4Tensor
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "clamped_swiglu", "swigluoai", "relu2")
@@ -36,7 +37,9 @@ class PackedExperts:
     limit: float | None
     _biases: tuple[Tensor | None, ...]  # gate, up, down
     _input_scales: tuple[Tensor | None, ...]  # up, down
-    _same_input: bool  # whether the first of those is one value throughout
+    # Whether all experts have one `up_input_scale`, so that W4A4 can round each token just once.
+    # It is an attribute of the operator, which a captured graph or a traced program keeps.
+    _same_input: bool
 
     @property
     def num_experts(self) -> int:
@@ -67,6 +70,61 @@ class PackedExperts:
         """Gate, up and down, as `PackedWeight.unpack` gives them."""
         gate = self._gate_up._unpack(0) if self.gated else None
         return gate, self._gate_up._unpack(int(self.gated)), self._down.unpack()
+
+    def update_(
+        self,
+        indices: Iterable[int],
+        gate: NVFP4Tensor | None,
+        up: NVFP4Tensor,
+        down: NVFP4Tensor,
+        *,
+        gate_bias: Tensor | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        up_input_scale: Tensor | None = None,
+        down_input_scale: Tensor | None = None,
+    ) -> None:
+        """Replace n experts in place, so that captured graphs and traced programs see the new ones.
+
+        Waits for the device to check the weights, and then writes them on the current stream. An
+        update that is refused changes nothing.
+
+        Args:
+            indices: n different places in this pack. Shared experts follow the routed ones.
+            gate: `[n, I, H]`, or None for experts without one.
+            up: `[n, I, H]`.
+            down: `[n, H, I]`.
+
+        The keywords are those of `pack_experts`, for these n experts. Where one is left out, the
+        places keep the biases or input scales that they had.
+        """
+        indices = expert_indices(indices, self._down.shape[0])
+        require_counterpart("gate", self._gate_up if self.gated else None, gate)
+        gate_up = {"up": up} if gate is None else {"gate": gate, "up": up}
+        writes = bias_writes(self._biases, (gate_bias, up_bias, down_bias), indices)
+        writes += self._input_scale_writes((up_input_scale, down_input_scale), indices)
+        writes += self._gate_up._expert_writes(indices, gate_up)
+        writes += self._down._expert_writes(indices, {"down": down})
+        overwrite(writes)
+
+    def _input_scale_writes(
+        self, given: tuple[Tensor | None, Tensor | None], indices: list[int]
+    ) -> list[Write]:
+        writes = []
+        for role, held, scale in zip(("up", "down"), self._input_scales, given, strict=True):
+            require_counterpart(name := f"{role}_input_scale", held, scale, optional=True)
+            if held is None or scale is None:
+                continue
+            values = held.numpy().copy()
+            values[indices] = _input_scales(name, scale, len(indices))
+            values = usable_input_scales(name, values)
+            if role == "up" and self._same_input and (values != values[0]).any():
+                raise ValueError(
+                    f"{name} must stay the same for all experts: they were packed with one value, "
+                    "and captured graphs rely on that. Pack the experts again"
+                )
+            writes.append(Write(held, upload(values, held.place)))
+        return writes
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedExperts":
         return replace(
@@ -132,14 +190,18 @@ def _bias(name: str, bias: Tensor | None, weight: NVFP4Tensor, up: NVFP4Tensor) 
         return None
     require_like(name, bias, ("float32",), weight.shape[:2])
     _require_beside(name, bias, up)
-    return _copy(bias)
+    return clone(bias)
 
 
-def _input_scale(name: str, scale: Tensor | None, experts: int) -> NDArray[np.float32]:
-    """A usable one for each expert."""
+def _input_scales(name: str, scale: Tensor | None, experts: int) -> NDArray[np.float32]:
+    """One for each expert, on the host."""
     require_like(name, scale, ("float32",), [experts], [], [1])
     assert scale is not None
-    values = np.broadcast_to(scale.numpy(), experts)
+    return np.broadcast_to(scale.numpy(), experts)
+
+
+def usable_input_scales(name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Gives the experts that calibration never reached the largest of the other scales."""
     usable = is_usable_scale(values)
     if not usable.any():
         raise ValueError(f"{name} must hold a positive, normal number, but is {values}")
@@ -208,9 +270,12 @@ def pack_experts(
     input_scales: tuple[Tensor | None, ...] = (None, None)
     same_input = False
     if up_input_scale is not None or down_input_scale is not None:
-        of_up = _input_scale("up_input_scale", up_input_scale, experts)
-        of_down = _input_scale("down_input_scale", down_input_scale, experts)
-        input_scales = tuple(paddle.to_tensor(s, place=up.codes.place) for s in (of_up, of_down))
+        given = {"up_input_scale": up_input_scale, "down_input_scale": down_input_scale}
+        of_up, of_down = (
+            usable_input_scales(name, _input_scales(name, scale, experts))
+            for name, scale in given.items()
+        )
+        input_scales = tuple(upload(scales, up.codes.place) for scales in (of_up, of_down))
         same_input = bool((of_up == of_up[0]).all())
     weights = _pack(**first), _pack(down=down)
     return PackedExperts(*weights, activation, num_shared, limit, biases, input_scales, same_input)

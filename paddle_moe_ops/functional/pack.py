@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.functional._arguments import require_type
+from paddle_moe_ops.functional._inplace import Write, clone, upload
+from paddle_moe_ops.functional._update import require_beside
 from paddle_moe_ops.functional.quantize import NVFP4Tensor
 
 
@@ -16,8 +19,9 @@ class PackedWeight:
     """What `pack_weight` returns. It shares no memory with its source."""
 
     _units: Tensor
-    _global_scales: tuple[Tensor, ...]  # of each part; two parts (gate and up) alternate their rows
-    _rows: int  # of one part
+    # One for each matrix that the pack interleaves row by row: a lone weight, or gate and up.
+    _global_scales: tuple[Tensor, ...]
+    _rows: int  # of one of those matrices
     _k: int
 
     @property
@@ -36,10 +40,32 @@ class PackedWeight:
         """The same values in the checkpoint layout. Codes under a zero scale come back as zeros."""
         return self._unpack(0)
 
-    def _unpack(self, part: int) -> NVFP4Tensor:
-        sizes = (self._rows, self._k, len(self._global_scales), part)
+    def _unpack(self, matrix: int) -> NVFP4Tensor:
+        sizes = (self._rows, self._k, len(self._global_scales), matrix)
         codes, scales = _native.call("unpack", {"units": self._units}, *sizes)
-        return NVFP4Tensor(codes, scales, _copy(self._global_scales[part]))
+        return NVFP4Tensor(codes, scales, clone(self._global_scales[matrix]))
+
+    def _matrix_write(self, matrix: int, codes: Tensor, scales: Tensor) -> Write:
+        """Replaces the codes and block scales of one interleaved matrix, and keeps the other's."""
+        new = NVFP4Tensor(codes, scales, self._global_scales[matrix])
+        indices = range(len(self._global_scales))
+        matrices = {f"matrix {i}": new if i == matrix else self._unpack(i) for i in indices}
+        return Write(self._units, _pack_units(matrices))
+
+    def _expert_writes(self, indices: list[int], stacks: dict[str, NVFP4Tensor]) -> list[Write]:
+        """Replace the experts at `indices`. `stacks` has each interleaved matrix, by its name."""
+        shape = [len(indices), self._rows, self._k]
+        for name, q in stacks.items():
+            require_type(name, q, NVFP4Tensor)
+            if q.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}, but has {q.shape}")
+        if not indices:
+            return []
+        writes = []
+        for (name, q), held in zip(stacks.items(), self._global_scales, strict=True):
+            require_beside(name, q.codes, held)
+            writes.append(Write(held, _global_scale_like(held, name, q), indices))
+        return [*writes, Write(self._units, _pack_units(stacks), indices)]
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         scales = tuple(map(change, self._global_scales))
@@ -49,17 +75,34 @@ class PackedWeight:
         return f"PackedWeight(shape={self.shape}, place={self._units.place})"
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return _native.call("copy", {"global_scale": tensor})[0]
+def _global_scale_like(held: Tensor, name: str, q: NVFP4Tensor) -> Tensor:
+    """The global scale of the stack `q`, for each matrix or for each row, whichever `held` is."""
+    count, rows, _ = q.shape
+    scales = np.broadcast_to(q.global_scale.numpy().reshape(count, -1), (count, rows))
+    if not np.isfinite(scales).all():
+        raise ValueError(f"the global scale of {name} holds NaN or infinity")
+    if held.ndim == 1:
+        if (scales != scales[:, :1]).any():
+            raise ValueError(
+                f"{name} has global scales that differ by row, but these experts were packed with "
+                "one for each matrix: pack them with one for each row"
+            )
+        scales = scales[:, 0]
+    return upload(scales.copy(), held.place)
 
 
-def _pack(**parts: NVFP4Tensor) -> PackedWeight:
-    even, *odd = parts.values()
+def _pack_units(matrices: dict[str, NVFP4Tensor]) -> Tensor:
+    """Interleaves the rows of one or two matrices. Their names are for messages."""
+    even, *odd = matrices.values()
     odd_tensors = (odd[0].codes, odd[0].scales) if odd else (None, None)
     tensors = {"codes": even.codes, "scales": even.scales}
-    (units,) = _native.call("pack", tensors, *odd_tensors, list(parts))
-    rows, k = even.shape[-2:]
-    return PackedWeight(units, tuple(_copy(q.global_scale) for q in parts.values()), rows, k)
+    return _native.call("pack", tensors, *odd_tensors, list(matrices))[0]
+
+
+def _pack(**matrices: NVFP4Tensor) -> PackedWeight:
+    units = _pack_units(matrices)
+    rows, k = next(iter(matrices.values())).shape[-2:]
+    return PackedWeight(units, tuple(clone(q.global_scale) for q in matrices.values()), rows, k)
 
 
 def pack_weight(q: NVFP4Tensor) -> PackedWeight:

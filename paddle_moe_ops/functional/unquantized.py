@@ -4,13 +4,20 @@ A weight is bfloat16, float16 or float32, whatever the dtype of `x`, and is not 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.functional._arguments import as_int
+from paddle_moe_ops.functional._inplace import overwrite
+from paddle_moe_ops.functional._update import (
+    bias_writes,
+    expert_indices,
+    float_writes,
+    require_counterpart,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +33,29 @@ class FloatExperts:
     def nbytes(self) -> int:
         tensors = (t for t in (*self.weights, *self.biases) if t is not None)
         return sum(math.prod(t.shape) * t.element_size() for t in tensors)
+
+    def update_(
+        self,
+        indices: Iterable[int],
+        gate: Tensor | None,
+        up: Tensor,
+        down: Tensor,
+        *,
+        gate_bias: Tensor | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> None:
+        """As `PackedExperts.update_`, with stacks in the dtype of these weights."""
+        *_, held_down = self.weights
+        assert held_down is not None
+        indices = expert_indices(indices, held_down.shape[0])
+        writes = bias_writes(self.biases, (gate_bias, up_bias, down_bias), indices)
+        stacks = {"gate": gate, "up": up, "down": down}
+        for (name, stack), held in zip(stacks.items(), self.weights, strict=True):
+            require_counterpart(name, held, stack)
+            if held is not None:
+                writes += float_writes(name, held, stack, indices)
+        overwrite(writes)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "FloatExperts":
         return replace(

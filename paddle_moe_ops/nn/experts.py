@@ -3,9 +3,10 @@
 import paddle
 from paddle import Tensor
 
+from paddle_moe_ops import functional as F
+from paddle_moe_ops._weights.submodules import Experts, require_widths
 from paddle_moe_ops.functional._arguments import as_int, dtype_name, is_w4a4
 from paddle_moe_ops.nn.packed_layer import PackedLayer
-from paddle_moe_ops.nn.parts import Experts, require_widths
 
 
 class NVFP4Experts(PackedLayer):
@@ -30,18 +31,24 @@ class NVFP4Experts(PackedLayer):
         if as_int("num_experts", num_experts) <= 0:
             raise ValueError(f"num_experts must be positive, but is {num_experts}")
         experts = Experts("", num_experts, hidden_size, intermediate_size, w4a4=is_w4a4(precision))
-        super().__init__(experts=experts)
+        super().__init__({"experts": experts})
         self._experts, self.precision = experts, precision
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
         self.num_experts = num_experts
+
+    @property
+    def experts(self) -> F.PackedExperts:
+        """The packed weights, for `update_` or `fused_moe`."""
+        experts: F.PackedExperts = self._store.weights()["experts"]
+        return experts
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """As `fused_moe`, but takes 16-bit routing weights too, at the cost of Paddle's cast."""
         is_tensor = paddle.is_tensor(topk_weights)
         if is_tensor and dtype_name(topk_weights.dtype).lower().endswith("float16"):
             topk_weights = topk_weights.astype("float32")
-        return self._experts.run(self._weights()["experts"], x, topk_ids, topk_weights)
+        return self._experts.run(self._store.weights()["experts"], x, topk_ids, topk_weights)
 
     def extra_repr(self) -> str:
         return (

@@ -4,13 +4,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_moe_ops._weights import float_weights as floats
+from paddle_moe_ops._weights.entries import BIAS, INPUT_SCALE, nvfp4_state
+from paddle_moe_ops._weights.float_weights import Weight
+from paddle_moe_ops._weights.submodules import Linear, require_widths
 from paddle_moe_ops.checkpoint.load import quantized
 from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.functional._arguments import as_float, is_w4a4
-from paddle_moe_ops.nn import float_weights as floats
-from paddle_moe_ops.nn.float_weights import Weight
 from paddle_moe_ops.nn.packed_layer import PackedLayer
-from paddle_moe_ops.nn.parts import Linear, nvfp4_entries, require_widths
 
 
 class NVFP4Linear(PackedLayer):
@@ -32,7 +33,7 @@ class NVFP4Linear(PackedLayer):
     ) -> None:
         require_widths(in_features=in_features, out_features=out_features)
         linear = Linear("", in_features, out_features, bias=bool(bias), w4a4=is_w4a4(precision))
-        super().__init__(linear=linear)
+        super().__init__({"linear": linear})
         self._linear = linear
         self.in_features, self.out_features, self.precision = in_features, out_features, precision
 
@@ -48,22 +49,23 @@ class NVFP4Linear(PackedLayer):
         if is_w4a4(precision) != (input_scale is not None):
             raise ValueError("input_scale must be given for precision 'w4a4', and for no other")
         bias = None
-        # `read` refuses a subclass, whose weight and bias may not be all that it computes.
+        # `read` refuses a subclass, which may compute more than its weight and bias say.
         if isinstance(linear, paddle.nn.Linear) and type(linear) is paddle.nn.Linear:
             linear, bias = linear.weight, linear.bias
         weight = floats.read("linear", linear, ("in", "out"))
         inputs, outputs = weight.shape
         layer = cls(inputs, outputs, bias=bias is not None, precision=precision)
-        state = nvfp4_entries(quantized(Stored("linear", weight.T)))
+        state = nvfp4_state(quantized(Stored("linear", weight.T)))
         if bias is not None:
-            state["bias"] = floats.read("bias", bias, (outputs,))
+            state[BIAS] = floats.read("bias", bias, (outputs,))
         if input_scale is not None:
-            state["input_scale"] = np.asarray(as_float("input_scale", input_scale), np.float32)
-        layer._packed = layer._pack(state)
+            state[INPUT_SCALE] = np.asarray(as_float("input_scale", input_scale), np.float32)
+        for key, array in state.items():
+            layer._store.put(key, array)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._linear.run(self._weights()["linear"], x)
+        return self._linear.run(self._store.weights()["linear"], x)
 
     def extra_repr(self) -> str:
         return (

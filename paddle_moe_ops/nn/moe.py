@@ -10,6 +10,13 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops._weights.block import submodules_of
+from paddle_moe_ops._weights.block_loader import BlockLoader
+from paddle_moe_ops._weights.float_block import FloatBlock
+from paddle_moe_ops._weights.float_weights import Stack, Weight
+from paddle_moe_ops._weights.sharding import Sharding
+from paddle_moe_ops._weights.store import Weights
+from paddle_moe_ops._weights.submodules import require_widths
 from paddle_moe_ops.checkpoint import Checkpoint, MoEConfig
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
@@ -19,12 +26,7 @@ from paddle_moe_ops.functional._arguments import as_int, is_w4a4
 from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
 from paddle_moe_ops.functional.unquantized import FloatExperts
-from paddle_moe_ops.nn.block_loader import BlockLoader
-from paddle_moe_ops.nn.block_parts import parts_of
-from paddle_moe_ops.nn.float_block import FloatBlock
-from paddle_moe_ops.nn.float_weights import Stack, Weight
-from paddle_moe_ops.nn.packed_layer import PackedLayer, Weights
-from paddle_moe_ops.nn.parts import require_widths
+from paddle_moe_ops.nn.packed_layer import PackedLayer
 
 
 class NVFP4MoE(PackedLayer):
@@ -120,16 +122,18 @@ class NVFP4MoE(PackedLayer):
             unquantized=tuple(unquantized),
         )
         _require_consistent(config)
-        parallel = None if tp_group is None else TensorParallel(tp_group, intermediate_size)
-        share = parallel.share if parallel else range(intermediate_size)
-        exchange = None if ep_group is None else ExpertParallel(ep_group, num_experts)
-        routed = len(exchange.share) if exchange else num_experts
-        block = parts_of(config, share, routed, is_w4a4(precision))
-        super().__init__(**block.named())
+        tp = None if tp_group is None else TensorParallel(tp_group, intermediate_size)
+        ep = None if ep_group is None else ExpertParallel(ep_group, num_experts)
+        sharding = Sharding(
+            experts=ep.share if ep else range(num_experts),
+            channels=tp.share if tp else range(intermediate_size),
+        )
+        block = submodules_of(config, sharding, is_w4a4(precision))
+        super().__init__(block.named())
         self.config, self.precision = config, precision
-        self._block, self._parallel, self._exchange = block, parallel, exchange
-        # The operator knows which routing options go together: ask it now, with no tokens.
-        self._choose(
+        self._block, self._sharding, self._tp, self._ep = block, sharding, tp, ep
+        # Routing no tokens has the operator check the routing options now, not at the first call.
+        self._top_k(
             paddle.to_tensor(np.zeros((0, num_experts), np.float32), place=paddle.CPUPlace()), None
         )
 
@@ -188,7 +192,7 @@ class NVFP4MoE(PackedLayer):
             correction_bias: the router's, `[E]`.
             input_scales: for "w4a4", that of gate and up, and that of down. Each is the largest
                 magnitude that the input reaches, over 2688.
-            options: the constructor's keywords, except those that the weights settle.
+            options: the constructor's keywords, except those that follow from the weights.
         """
         if is_w4a4(options.get("precision", "w4a16")) != (input_scales is not None):
             raise ValueError("input_scales must be given for precision 'w4a4', and for no other")
@@ -202,31 +206,31 @@ class NVFP4MoE(PackedLayer):
 
     @property
     def experts(self) -> F.PackedExperts | FloatExperts:
-        """For `fused_moe`, with routing of your own, unless they are unquantized."""
-        experts: F.PackedExperts | FloatExperts = self._weights()["experts"]
+        """The stack of experts: for `update_`, and unless it is unquantized, for `fused_moe`."""
+        experts: F.PackedExperts | FloatExperts = self._store.weights()["experts"]
         return experts
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of each token's routed experts."""
-        router = self._weights()["router"]
+        router = self._store.weights()["router"]
         logits = self._block.router.run(router, x)
-        return self._choose(logits, router.get("e_score_correction_bias"))
+        return self._top_k(logits, router.get("e_score_correction_bias"))
 
     def forward(self, x: Tensor, decode_capacity: int | None = None) -> Tensor:
         """With `ep_group`, a capacity chooses `ExpertParallel.decode` over `prefill`."""
-        block, weights = self._block, self._weights()
+        block, weights = self._block, self._store.weights()
         ids, scores = self.route(x)
         if block.latent_in is None or block.latent_out is None:
             out = self._run_experts(weights, x, ids, scores, decode_capacity)
             if block.shared_experts is not None:
                 out = add(out, self._run_shared(weights, x))
-            return self._reduce(out)
-        # The ranks' sum comes before the projection, as W4A4's rounding is not linear.
+            return self._all_reduce(out)
+        # The all-reduce precedes `latent_out`: under W4A4 that rounds its input, so is not linear.
         latent = block.latent_in.run(weights["latent_in"], x)
-        latent = self._reduce(self._run_experts(weights, latent, ids, scores, decode_capacity))
+        latent = self._all_reduce(self._run_experts(weights, latent, ids, scores, decode_capacity))
         out = block.latent_out.run(weights["latent_out"], latent)
         if block.shared_experts is not None:
-            out = add(out, self._reduce(self._run_shared(weights, x)))
+            out = add(out, self._all_reduce(self._run_shared(weights, x)))
         return out
 
     def extra_repr(self) -> str:
@@ -239,11 +243,9 @@ class NVFP4MoE(PackedLayer):
         ) + "".join(f", {name}={value}" for name, value in unusual.items() if value)
 
     def _load(self, source: MoEReader | FloatBlock) -> None:
-        if self._exchange:
-            source.kept = self._exchange.share
-        self._packed = self._assemble(BlockLoader(self._block, source))
+        BlockLoader(self._block, self._sharding, source).fill(self._store)
 
-    def _choose(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _top_k(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return F.moe_route(
             logits,
             self.config.top_k,
@@ -263,16 +265,16 @@ class NVFP4MoE(PackedLayer):
         options: dict[str, Any] = {"weigh_inputs": self.config.weigh_inputs}
         if experts.num_shared and self.config.shared_gate:
             options["shared_weights"] = self._route_shared(weights, x)[1]
-        if self._exchange is None:
+        if self._ep is None:
             return experts.run(weights["experts"], x, ids, scores, **options)
         options["precision"] = "w4a4" if experts.w4a4 else "w4a16"
         arguments = x, weights["experts"], ids, scores
         if capacity is None:
-            return self._exchange.prefill(*arguments, **options)
-        return self._exchange.decode(*arguments, capacity=capacity, **options)
+            return self._ep.prefill(*arguments, **options)
+        return self._ep.decode(*arguments, capacity=capacity, **options)
 
     def _run_shared(self, weights: Weights, x: Tensor) -> Tensor:
-        """The shared experts that are a part of their own."""
+        """The shared experts, where they are not in the stack of the routed ones."""
         shared = self._block.shared_experts
         assert shared is not None
         ids = scores = None
@@ -282,16 +284,16 @@ class NVFP4MoE(PackedLayer):
         return shared.run(weights["shared_experts"], x, ids, scores)
 
     def _route_shared(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Ids of 0 and weights `[..., 1]`: the shared MLP as the only expert that there is."""
+        """Routes each token to the shared MLP, as expert 0: ids and weights, `[..., 1]` each."""
         gate = self._block.shared_gate
         assert gate is not None
-        # Without a gate of the model's, the softmax of a single logit gives 1.
+        # A model without a shared gate wants a weight of 1, which is the softmax of one logit.
         scoring = "sigmoid" if self.config.shared_gate else "softmax"
         logits = gate.run(weights["shared_gate"], x)
         return F.moe_route(logits, 1, scoring=scoring, renormalize=False)
 
-    def _reduce(self, part: Tensor) -> Tensor:
-        return part if self._parallel is None else self._parallel.all_reduce(part)
+    def _all_reduce(self, partial: Tensor) -> Tensor:
+        return partial if self._tp is None else self._tp.all_reduce(partial)
 
 
 def _require_consistent(c: MoEConfig) -> None:

@@ -5,21 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops._integrations.fastdeploy import names
+from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
+    CheckpointIndex,
+    StoredLayer,
+    find_shards,
+)
+from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD, setting
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.formats import Format
-from paddle_moe_ops.quantization import names
-from paddle_moe_ops.quantization.contents import Contents, Holding, find_shards
 from paddle_moe_ops.quantization.linear import NVFP4LinearMethod
 from paddle_moe_ops.quantization.moe import NVFP4MoEMethod
-from paddle_moe_ops.quantization.settings import setting
 
-FROM_CHECKPOINT, ON_LOAD = "modelopt_fp4", "nvfp4"
 _OPTIONS = ("quantize_dense", "ignore")
 _EXCLUSIONS = ("ignore", "exclude_modules", "modules_to_not_convert")
 # Routers and the head, which need their precision; and layers that FastDeploy loads or reads
 # in ways of its own.
 _ALWAYS_FLOAT = ("gate", "router", "weights_proj", "lm_head", "kv_b_proj", "qkvg_proj")
-# Its loader interleaves the rows of q, k and v, which would part them from their global scales.
+# This layer's loader interleaves the rows of q, k and v, so we could not tell which global scale
+# belongs to which row.
 _INTERLEAVED = "PaddleFormersQKVParallelLinear"
 
 
@@ -35,9 +39,9 @@ class NVFP4Config:
 
     # FastDeploy's norms and activations read these three from any config.
     quant_round_type, quant_max_bound, quant_min_bound = 1, 6, -6
-    # Even when quantizing on load, since each matrix is NVFP4 by the time that it is stored. With
-    # True, `process_weights_after_loading` would be called on half-loaded layers and not at the
-    # end, so that a missing tensor would go unseen.
+    # False even when quantizing on load. With True, FastDeploy would call
+    # `process_weights_after_loading` on half-loaded layers and not at the end, so a missing tensor
+    # would go unseen.
     is_checkpoint_bf16 = False
 
     def __init__(
@@ -54,7 +58,8 @@ class NVFP4Config:
         self.quantize_on_load = quantize_on_load
         self.quantize_dense = quantize_dense
         self.exclude_modules = _patterns("exclude_modules", exclude_modules)
-        self._stored: dict[str, dict[str, Holding] | None] = {}  # a draft model has its own folder
+        # By folder, since a draft model has its own but shares this config.
+        self._stored: dict[str, dict[str, StoredLayer] | None] = {}
 
     def name(self) -> str:
         return ON_LOAD if self.quantize_on_load else FROM_CHECKPOINT
@@ -99,7 +104,7 @@ class NVFP4Config:
                 return False
         elif (stored := self._stored_in(folder)) is not None:
             # Experts that the files lack get our method, which reports them as missing.
-            is_nvfp4, experts = stored.get(name, Holding(is_moe))
+            is_nvfp4, experts = stored.get(name, StoredLayer(is_moe))
             if is_moe and not is_nvfp4:
                 is_split = Path(folder, "rank0").is_dir()  # and so may hold only that rank's
                 if experts < (count := layer.num_local_experts if is_split else layer.num_experts):
@@ -111,12 +116,12 @@ class NVFP4Config:
             layer, self.exclude_modules
         )
 
-    def _stored_in(self, folder: str | None) -> dict[str, Holding] | None:
+    def _stored_in(self, folder: str | None) -> dict[str, StoredLayer] | None:
         if not folder:
             return None
         if folder not in self._stored:
             shards = find_shards(folder)
-            self._stored[folder] = Contents(shards).holdings() if shards else None
+            self._stored[folder] = CheckpointIndex(shards).layers() if shards else None
         return self._stored[folder]
 
 

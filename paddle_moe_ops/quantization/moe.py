@@ -2,26 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops._integrations.fastdeploy import deep_ep
+from paddle_moe_ops._integrations.fastdeploy.experts_loader import ExpertsLoader
+from paddle_moe_ops._integrations.fastdeploy.settings import require_servable, setting
+from paddle_moe_ops._weights.submodules import Experts
 from paddle_moe_ops.distributed import ExpertParallel
-from paddle_moe_ops.quantization import deep_ep
-from paddle_moe_ops.quantization.intake import CODES, GLOBAL_SCALE, SCALES, Intake
-from paddle_moe_ops.quantization.method import Method
-from paddle_moe_ops.quantization.settings import require_servable, setting
-
-if TYPE_CHECKING:
-    from paddle_moe_ops.quantization.config import NVFP4Config
+from paddle_moe_ops.quantization.method import Method, QuantConfig
 
 Layer = Callable[[Tensor], Tensor]
 Hook = Callable[..., object]
-_SHARDED_AXIS = {"gate": 0, "up": 0, "down": 1}
-_GATE_UP, _DOWN = ("gate", "up"), ("down",)
 
 
 class NVFP4MoEMethod(Method[F.PackedExperts]):
@@ -32,7 +26,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
     and `fc2_latent_proj` after them, and adds `shared_experts(x)`.
     """
 
-    def __init__(self, quant_config: "NVFP4Config") -> None:
+    def __init__(self, quant_config: QuantConfig) -> None:
         super().__init__(quant_config)
         self.ep_prefill_runner: Any = None
         self.ep_decoder_runner: Any = None
@@ -68,28 +62,9 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
             raise ValueError(f"NVFP4MoEMethod runs swiglu experts without biases, but got {found}")
         width = moe_intermediate_size
         self._require_blocks(layer, hidden_size=hidden_size, moe_intermediate_size=width)
-        local = _local_experts(layer, num_experts)
-
-        def create(stem: str, shards: tuple[str, ...], n: int, k: int) -> Intake:
-            intake = self._intake(layer, stem, attributes)
-
-            # ERNIE's loader looks for the name expert_id in the signature.
-            def load(
-                suffix: str, _: Tensor, tensor: Tensor, expert_id: int, shard_id: str | None = None
-            ) -> None:
-                if expert_id in local:
-                    held = (shard_id,) if shard_id else shards
-                    intake.load(suffix, tensor, *((expert_id, shard) for shard in held))
-
-            scale_shape = [num_experts, 2] if shards == _GATE_UP else [num_experts]
-            shape = [num_experts, n, k]
-            intake.create(shape, scale_shape, load, SHARD_ID_TO_SHARDED_DIM=_SHARDED_AXIS)
-            return intake
-
-        layer.nvfp4_intakes = (
-            create("up_gate_proj_", _GATE_UP, 2 * width, hidden_size),
-            create("down_proj_", _DOWN, hidden_size, width),
-        )
+        experts = Experts("", num_experts, hidden_size, width)
+        from_floats = self.quant_config.quantize_on_load
+        layer.nvfp4_loader = ExpertsLoader(layer, attributes, from_floats, experts)
 
     def apply(
         self,
@@ -126,7 +101,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         fc1_latent_proj: Layer | None = None,
         fc2_latent_proj: Layer | None = None,
     ) -> Tensor:
-        """Return this rank's part of the sum. Reducing it is up to the layer or the model."""
+        """Return this rank's partial sum. Reducing it is up to the layer or the model."""
         hooks = topk_ids_hookfunc, None, fc1_latent_proj, fc2_latent_proj
         return self._run(F.fused_moe, layer, x, gate, *hooks)
 
@@ -140,7 +115,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         fc1_latent_proj: Layer | None = None,
         fc2_latent_proj: Layer | None = None,
     ) -> Tensor:
-        """Exchange just the routed tokens. All ranks call it together."""
+        """Dispatch just the routed tokens. All ranks call it together."""
         hooks = topk_ids_hookfunc, shared_experts, fc1_latent_proj, fc2_latent_proj
         if self._parallel is not None:
             return self._run(self._parallel.prefill, layer, x, gate, *hooks)
@@ -157,7 +132,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         fc1_latent_proj: Layer | None = None,
         fc2_latent_proj: Layer | None = None,
     ) -> Tensor:
-        """Exchange buffers of a fixed size, with no host sync. All ranks call it together."""
+        """Dispatch in buffers of a fixed size, with no host sync. All ranks call it together."""
         hooks = topk_ids_hookfunc, shared_experts, fc1_latent_proj, fc2_latent_proj
         if self._parallel is not None:
             decode = partial(self._parallel.decode, capacity=layer.decode_capacity)
@@ -191,7 +166,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         if runner is not None and getattr(layer, "redundant_table_manger", None) is not None:
             ids, weights = runner.moe_select(layer, logits.astype("float32"))
             return ids, weights
-        bias = getattr(layer, "gate_correction_bias", None)  # which ERNIE assigns late
+        bias = getattr(layer, "gate_correction_bias", None)  # ERNIE sets it after construction
         if getattr(layer, "topk_method", "") != "noaux_tc":
             # FastDeploy always normalizes these, whatever `renormalize` is, and never scales them.
             return F.moe_route(logits, layer.top_k, correction_bias=bias)
@@ -206,38 +181,8 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
             routed_scaling_factor=layer.routed_scaling_factor,
         )
 
-    def _pack(self, layer: Any, *intakes: Intake) -> F.PackedExperts:
-        gate_up, down = intakes
-        local = _local_experts(layer, down[CODES].shape[0])
-        gate, up = _matrices(gate_up, local, _GATE_UP)
-        return F.pack_experts(gate, up, *_matrices(down, local, _DOWN))
-
 
 def _ready(runner: Any) -> Any:
     if runner is None:
         raise RuntimeError("expert parallelism needs init_ep, in a role that has this phase")
     return runner
-
-
-def _local_experts(layer: Any, count: int) -> range:
-    first = getattr(layer, "expert_id_offset", 0)
-    return range(first, first + count)
-
-
-def _matrices(intake: Intake, experts: range, shards: tuple[str, ...]) -> list[F.NVFP4Tensor]:
-    """Each shard of all the experts, with its own global scales."""
-    parts = [(expert, shard) for expert in experts for shard in shards]
-    intake.require_complete(parts)
-    noted = intake.global_scales
-    scales = [noted[part] for part in parts] if noted else intake[GLOBAL_SCALE].numpy()
-    by_shard = np.asarray(scales, np.float32).reshape(len(experts), -1).T
-    codes = intake[CODES]
-    rows = codes.shape[1] // len(shards)
-    return [
-        F.NVFP4Tensor(
-            codes[:, index * rows : (index + 1) * rows],
-            intake[SCALES][:, index * rows : (index + 1) * rows],
-            paddle.to_tensor(scale.copy(), place=codes.place),
-        )
-        for index, scale in enumerate(by_shard)
-    ]

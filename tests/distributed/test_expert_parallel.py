@@ -12,22 +12,22 @@ from tensors import HALF_TYPES, captured, dirty_memory, floats, overwrite, round
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.distributed import ExpertParallel
-from paddle_moe_ops.distributed.stages import Stages
+from paddle_moe_ops.distributed.dispatcher import Dispatcher
 from paddle_moe_ops.nn import NVFP4MoE
 
 PHASES = ["prefill", "decode"]
 
 
-def exchange(outboxes, sizes):
+def all_to_all(outboxes, sizes):
     parts = [
         np.split(rows.numpy(), np.cumsum(n)[:-1]) for rows, n in zip(outboxes, sizes, strict=True)
     ]
     return [tensor(np.concatenate(inbox)) for inbox in zip(*parts, strict=True)]
 
 
-def stages_of(layer, experts, inputs, **options):
+def dispatcher_of(layer, experts, inputs, **options):
     x, *routing = inputs
-    return Stages(
+    return Dispatcher(
         x, experts, *routing, num_experts=layer.routed, ranks=len(layer.shares), **options
     )
 
@@ -35,16 +35,16 @@ def stages_of(layer, experts, inputs, **options):
 def run_all(layer, batches, dtype, phase, **options):
     dirty_memory()
     ranks = [
-        stages_of(layer, layer.packed(rank), batch.tensors(dtype), **options)
+        dispatcher_of(layer, layer.packed(rank), batch.tensors(dtype), **options)
         for rank, batch in enumerate(batches)
     ]
-    sizes = np.maximum([stages.counts.numpy() for stages in ranks], 1)
+    sizes = np.maximum([dispatcher.counts.numpy() for dispatcher in ranks], 1)
     if phase == "decode":
         sizes[:] = max(1, *(len(batch.x) for batch in batches))
-    inboxes = exchange([s.pack(n.tolist()) for s, n in zip(ranks, sizes, strict=True)], sizes)
-    run = Stages.run_sparse if phase == "decode" else Stages.run
-    answers = exchange(list(map(run, ranks, inboxes)), sizes.T)
-    return list(map(Stages.combine, ranks, answers))
+    inboxes = all_to_all([d.dispatch(n.tolist()) for d, n in zip(ranks, sizes, strict=True)], sizes)
+    run = Dispatcher.run_masked if phase == "decode" else Dispatcher.run
+    answers = all_to_all(list(map(run, ranks, inboxes)), sizes.T)
+    return list(map(Dispatcher.combine, ranks, answers))
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
@@ -103,9 +103,10 @@ def test_a_nan_token_spoils_no_other(device, phase):
 def test_a_token_goes_once_to_each_of_its_ranks_and_to_no_other(device):
     layer = Layer(ranks=5, routed=13, hidden=16)
     batch = layer.batch(0, "stray ids", 2500, 3, "float16")
-    stages = stages_of(layer, layer.packed(0), batch.tensors("float16"))
-    counts = stages.counts.numpy()
-    messages = np.split(stages.pack((counts + 2).tolist()).numpy(), np.cumsum(counts + 2)[:-1])
+    dispatcher = dispatcher_of(layer, layer.packed(0), batch.tensors("float16"))
+    counts = dispatcher.counts.numpy()
+    sent = dispatcher.dispatch((counts + 2).tolist()).numpy()
+    messages = np.split(sent, np.cumsum(counts + 2)[:-1])
     for share, count, rows in zip(layer.shares, counts, messages, strict=True):
         is_there = np.isin(batch.ids, share)
         visitors = is_there.any(axis=1)
@@ -140,11 +141,11 @@ def test_each_stretch_of_decode_replays_with_new_routing(gpu):
         return [layer.batch(r, pattern, tokens[r], 3, dtype, seed) for r in range(ranks)]
 
     def send(rank):
-        stages = stages_of(layer, experts[rank], inputs[rank])
-        return stages, stages.pack([capacity] * ranks)
+        dispatcher = dispatcher_of(layer, experts[rank], inputs[rank])
+        return dispatcher, dispatcher.dispatch([capacity] * ranks)
 
     def deliver(outboxes, inboxes):
-        for inbox, rows in zip(inboxes, exchange(outboxes, sizes), strict=True):
+        for inbox, rows in zip(inboxes, all_to_all(outboxes, sizes), strict=True):
             overwrite(inbox, rows)
 
     inputs = [batch.tensors(dtype) for batch in batches_of("random", 0)]
@@ -154,12 +155,12 @@ def test_each_stretch_of_decode_replays_with_new_routing(gpu):
             return [graphs.enter_context(captured(lambda r=r: work(r))) for r in among]
 
         sends = capture(send)
-        stages, messages = zip(*(replay() for replay in sends), strict=True)
-        inboxes = exchange(messages, sizes)
-        runs = capture(lambda r: stages[r].run_sparse(inboxes[r]))
-        answers = exchange([replay() for replay in runs], sizes)
+        dispatchers, messages = zip(*(replay() for replay in sends), strict=True)
+        inboxes = all_to_all(messages, sizes)
+        runs = capture(lambda r: dispatchers[r].run_masked(inboxes[r]))
+        answers = all_to_all([replay() for replay in runs], sizes)
         busy = np.flatnonzero(tokens)  # an idle rank has nothing to combine
-        combines = capture(lambda r: stages[r].combine(answers[r]), busy)
+        combines = capture(lambda r: dispatchers[r].combine(answers[r]), busy)
 
         for seed, pattern in enumerate(["random", "one rank", "one expert", "random"], 1):
             batches = batches_of(pattern, seed)
@@ -200,7 +201,7 @@ def test_a_group_of_one_with_a_strided_batch(cpu, phase):
         ({"experts": None}, TypeError, "experts must be of type PackedExperts"),
     ],
 )
-def test_wrong_arguments_are_refused_before_any_exchange(device, change, error, message):
+def test_wrong_arguments_are_refused_before_any_all_to_all(device, change, error, message):
     layer = Layer(ranks=2, routed=5)
     x, ids, weights = layer.batch(0, "random", 4, 2, "float16").tensors("float16")
     given = {"x": x, "experts": layer.packed(0), "topk_ids": ids, "topk_weights": weights}
@@ -250,14 +251,14 @@ def test_wrong_groups_and_shares(cpu):
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's static graphs")
-@pytest.mark.parametrize("run", [Stages.run, Stages.run_sparse])
-def test_the_stages_in_a_static_graph(cpu, run):
+@pytest.mark.parametrize("run", [Dispatcher.run, Dispatcher.run_masked])
+def test_the_dispatcher_in_a_static_graph(cpu, run):
     layer = Layer(ranks=1, routed=6, shared=1)
     experts, batch = layer.packed(), layer.batch(0, "random", 5, 2, "float32")
 
     def work(x, ids, weights):
-        stages = stages_of(layer, experts, (x, ids, weights))
-        return stages.combine(run(stages, stages.pack([8])))
+        dispatcher = dispatcher_of(layer, experts, (x, ids, weights))
+        return dispatcher.combine(run(dispatcher, dispatcher.dispatch([8])))
 
     specs = [paddle.static.InputSpec([None, a.shape[1]], a.dtype.name) for a in batch]
     program = paddle.jit.to_static(work, input_spec=specs, full_graph=True)

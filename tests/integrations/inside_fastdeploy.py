@@ -32,8 +32,9 @@ from tensors import assert_close, captured, floats, overwrite, rounded, tensor
 from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops._integrations.fastdeploy import wrappers
 from paddle_moe_ops.checkpoint import CheckpointError, quantize_checkpoint
-from paddle_moe_ops.quantization import NVFP4Config, NVFP4LinearMethod, NVFP4MoEMethod, wrappers
+from paddle_moe_ops.quantization import NVFP4Config, NVFP4LinearMethod, NVFP4MoEMethod
 
 QWEN, SPLIT = "qwen3_moe_modelopt", "qwen3_moe_modelopt_i192_split"
 DEEPSEEK, GLM, ERNIE = "deepseek_v3_modelopt", "glm4_moe_modelopt", "ernie4_5_moe_modelopt"
@@ -503,14 +504,14 @@ def test_other_methods_are_left_alone(monkeypatch):
 
 def test_wrappers_check_what_they_wrap(monkeypatch):
     installed = quantization.get_quantization_config
-    wrappers.install()
+    wrappers.install(NVFP4Config)
     assert quantization.get_quantization_config is installed
     monkeypatch.setattr(load_weight_utils, "get_weight_iterator", lambda files: files)
     with pytest.raises(RuntimeError, match=r"get_weight_iterator\(model_path\).*have changed"):
-        wrappers.install()
+        wrappers.install(NVFP4Config)
     monkeypatch.delattr(load_weight_utils, "get_weight_iterator")
     with pytest.raises(RuntimeError, match="no attribute 'get_weight_iterator'"):
-        wrappers.install()
+        wrappers.install(NVFP4Config)
 
 
 @pytest.mark.parametrize("name", ["apply", "apply_tp", "apply_ep_prefill", "apply_ep_decode"])

@@ -18,9 +18,9 @@ from tensors import HALF_TYPES, assert_close, captured, floats, overwrite, round
 from whole_models import FP8
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import CheckpointIndex, find_shards
 from paddle_moe_ops.checkpoint import CheckpointError
 from paddle_moe_ops.quantization import NVFP4Config
-from paddle_moe_ops.quantization.contents import Contents, find_shards
 
 pytestmark = pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's float8")
 E, H, I, K = 8, 80, 48, 3  # noqa: E741
@@ -241,7 +241,7 @@ def test_fp8_beside_nvfp4_is_decoded(cpu, tmp_path, name, shape, block):
     stored = (exponents + 127).astype(np.uint8) if block == (1, 32) else scales
     write_tensors(tmp_path / WEIGHTS, {"a.o_proj.weight": weight, f"a.o_proj.{name}": stored})
     tensors = [("a.o_proj.weight", tensor(weight.view(np.uint8)))]
-    ((_, decoded),) = Contents(find_shards(tmp_path)).translate(tensors)
+    ((_, decoded),) = CheckpointIndex(find_shards(tmp_path)).translate(tensors)
     spread = np.kron(scales.reshape(-(-192 // block[0]), -1), np.ones(block))[:192]
     np.testing.assert_array_equal(floats(decoded), weight.astype(np.float32) * spread)
 
@@ -266,7 +266,7 @@ def test_a_copy_of_the_config_takes_no_weights_along():
 
 def test_stacked_experts_are_refused():
     with pytest.raises(CheckpointError, match="stacked in one tensor"):
-        Contents(find_shards(CHECKPOINTS / "gpt_oss_modelopt"))
+        CheckpointIndex(find_shards(CHECKPOINTS / "gpt_oss_modelopt"))
 
 
 def test_importing_leaves_fastdeploy_alone(tmp_path):

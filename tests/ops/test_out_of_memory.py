@@ -13,7 +13,7 @@ from operators import OPERATORS, Problem
 from tensors import tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops.distributed.stages import Stages
+from paddle_moe_ops.distributed.dispatcher import Dispatcher
 
 WIDEST = 1 << 20
 
@@ -42,8 +42,8 @@ def wide_scratch(rows):
 def many_messages(rows):
     experts = F.pack_experts(None, blank_weight(1, 16, 1024), blank_weight(1, 1024, 16))
     routing = tensor(np.zeros((1, 1), np.int32)), tensor(np.ones((1, 1), "f"))
-    stages = Stages(blank(1, 1024), experts, *routing, num_experts=1, ranks=1)
-    return lambda: stages.pack([rows * 1024])
+    dispatcher = Dispatcher(blank(1, 1024), experts, *routing, num_experts=1, ranks=1)
+    return lambda: dispatcher.dispatch([rows * 1024])
 
 
 def check_the_next_calls():

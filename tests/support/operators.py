@@ -12,7 +12,7 @@ from tensors import W4A4_TOLERANCE, assert_close, cast, floats, nvfp4, pack, rou
 
 from paddle_moe_ops import _native, compat
 from paddle_moe_ops import functional as F
-from paddle_moe_ops.distributed.stages import Stages
+from paddle_moe_ops.distributed.dispatcher import Dispatcher
 from paddle_moe_ops.functional.elementwise import add, round_activations
 from paddle_moe_ops.functional.unquantized import FloatExperts, float_linear, float_moe
 
@@ -175,8 +175,8 @@ def exchange(p, middle):
     packed = pack(experts)
 
     def run(x, *routing):
-        stages = Stages(x, packed, *routing, num_experts=len(p.sizes), ranks=1)
-        return stages.combine(middle(stages, stages.pack([x.shape[0] + 1])))
+        dispatcher = Dispatcher(x, packed, *routing, num_experts=len(p.sizes), ranks=1)
+        return dispatcher.combine(middle(dispatcher, dispatcher.dispatch([x.shape[0] + 1])))
 
     return Case(p.routed(), run, lambda x, *routing: reference.moe(x, experts, *routing), p.dtype)
 
@@ -342,8 +342,8 @@ PACKED = {
     "masked_gemm": masked_gemm,
     "linear": linear,
     "linear_w4a4": partial(linear, precision="w4a4"),
-    "exchange": partial(exchange, middle=Stages.run),
-    "exchange_sparse": partial(exchange, middle=Stages.run_sparse),
+    "exchange": partial(exchange, middle=Dispatcher.run),
+    "exchange_sparse": partial(exchange, middle=Dispatcher.run_masked),
 }
 OPERATORS = PACKED | {
     "float_moe": moe_of_floats,

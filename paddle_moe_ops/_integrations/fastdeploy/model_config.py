@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
+from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import find_shards
 from paddle_moe_ops.checkpoint.config import language_model, section
 from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG, Format
-from paddle_moe_ops.quantization.contents import find_shards
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def declare_nvfp4(model_config: Any) -> None:
         )
 
 
-def respell(model_config: Any) -> None:
+def translate_transformers_5(model_config: Any) -> None:
     """Give the settings that transformers 5 renamed or dropped the names that FastDeploy reads."""
     config = language_model(Folder(model_config.model).read_json("config.json"))
     if "num_local_experts" in config and "num_experts" not in config:
@@ -52,5 +52,5 @@ def respell(model_config: Any) -> None:
     kind = rope.get("rope_type", "default")
     if kind != "default" or "mrope_section" in rope:
         model_config.rope_scaling = {"type": kind} | rope
-    if "mrope_section" in rope:  # FastDeploy has looked for it by now, and chosen 1-D positions
+    if "mrope_section" in rope:  # FastDeploy has already chosen 1-D positions, not having seen it
         model_config.rope_3d, model_config.freq_allocation = True, rope["mrope_section"][0]

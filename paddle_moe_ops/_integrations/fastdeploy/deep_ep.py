@@ -7,16 +7,17 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops.quantization.settings import setting
+from paddle_moe_ops._integrations.fastdeploy.settings import setting
 
 _MOE = "fastdeploy.model_executor.layers.moe"
 
 
 def create_runners(layer: Any) -> tuple[Any, Any]:
-    """For prefill and decode, made as for FastDeploy's own methods. A role may lack either."""
+    """The runners for prefill and decode. A worker that serves one phase lacks the other."""
     if "fastdeploy" not in sys.modules:
         raise ValueError("outside FastDeploy, an expert-parallel layer needs an ep_group")
     base = importlib.import_module(f"{_MOE}.fused_moe_backend_base").MoEMethodBase
+    # `init_ep` makes the runners, but it is a method of an abstract class.
     unused = dict.fromkeys(base.__abstractmethods__)
     method = type("Runners", (base,), unused)(None)
     method.init_ep(layer)
@@ -34,9 +35,10 @@ def begin_layer(runner: Any, layer: Any) -> None:
 def prefill(
     runner: Any, x: Tensor, experts: F.PackedExperts, ids: Tensor, weights: Tensor
 ) -> Tensor:
-    # Before the event: DeepEP's stream waits for nothing that comes after it.
+    # The cast must precede the event, since DeepEP's stream waits only for work before it.
     ids = ids.astype("int64")
-    # With fixed sizes an exchange does not block, so the other batch runs during it, not before.
+    # Under two-batch overlap, yield before a dispatch or combine that blocks the host. With fixed
+    # sizes they do not block, so yield after them: the other batch then runs while rows travel.
     blocks = not getattr(runner, "num_worst_tokens", 0)
     ready = _event()
     _yield_to_other_batch(blocks)

@@ -1,14 +1,15 @@
-"""Which parts an MoE block has."""
+"""The submodules of an MoE block."""
 
 from typing import NamedTuple
 
+from paddle_moe_ops._weights.sharding import Sharding
+from paddle_moe_ops._weights.submodules import Experts, Linear, Router, Submodule, ZeroRouter
 from paddle_moe_ops.checkpoint import MoEConfig
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
-from paddle_moe_ops.nn.parts import Experts, Linear, Part, Router, ZeroRouter
 
 
-class BlockParts(NamedTuple):
-    """None stands for a part that the block lacks.
+class BlockSubmodules(NamedTuple):
+    """None stands for a submodule that the block lacks.
 
     Shared experts join the stack of the routed ones where they can, and then cost no launch.
     Otherwise `shared_experts` is one MLP as wide as all of them.
@@ -20,17 +21,14 @@ class BlockParts(NamedTuple):
     latent_out: Linear | None
     shared_experts: Experts | None
     experts: Experts
-    share: range  # this rank's intermediate channels of an expert
-    shared_share: range  # and those of `shared_experts`
 
-    def named(self) -> dict[str, Part]:
-        """In the order of the state dict."""
-        fields = self._asdict().items()
-        return {name: part for name, part in fields if isinstance(part, Router | Linear | Experts)}
+    def named(self) -> dict[str, Submodule]:
+        """Those that it has, in the order of the state dict."""
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
 
-def parts_of(c: MoEConfig, share: range, routed: int, w4a4: bool) -> BlockParts:
-    """For a rank that holds `share` of the channels of `routed` experts."""
+def submodules_of(c: MoEConfig, sharding: Sharding, w4a4: bool) -> BlockSubmodules:
+    """With the sizes of this rank's share."""
 
     def storage(module: str) -> tuple[bool, bool]:
         quantized = module not in c.unquantized
@@ -40,10 +38,10 @@ def parts_of(c: MoEConfig, share: range, routed: int, w4a4: bool) -> BlockParts:
         sizes = count, hidden, width
         return Experts(f"{module}.", *sizes, *storage(module), c.activation, c.limit, c.gated)
 
-    hidden, count = c.hidden_size, c.num_shared_experts
-    shared_share = range(count * share.start, count * share.stop)
-    shared = mlps("shared_experts", 1, hidden, len(shared_share)) if count else None
-    experts = mlps("experts", routed, c.latent_size or hidden, len(share))
+    hidden, routed, count = c.hidden_size, len(sharding.experts), c.num_shared_experts
+    shared_width = len(sharding.shared_channels(count))
+    shared = mlps("shared_experts", 1, hidden, shared_width) if count else None
+    experts = mlps("experts", routed, c.latent_size or hidden, len(sharding.channels))
     experts = experts._replace(biases=c.expert_biases)
     if shared and shared.quantized and experts.quantized and not c.latent_size:
         shared, experts = None, experts._replace(size=routed + count, num_shared=count)
@@ -59,4 +57,4 @@ def parts_of(c: MoEConfig, share: range, routed: int, w4a4: bool) -> BlockParts:
     gate = Router("shared_expert_gate.", 1, hidden) if c.shared_gate else None
     if shared and shared.quantized and not gate:
         gate = ZeroRouter("shared_expert_gate.", 1, hidden)
-    return BlockParts(router, gate, latent_in, latent_out, shared, experts, share, shared_share)
+    return BlockSubmodules(router, gate, latent_in, latent_out, shared, experts)

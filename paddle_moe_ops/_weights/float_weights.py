@@ -21,7 +21,7 @@ Stack: TypeAlias = "paddle.Tensor | NDArray[Any] | Sequence[Weight]"
 
 def values_of(name: str, weight: Any, shape: Sequence[int | str]) -> Any:
     """The tensor or array of `weight`, checked but not read. A name in `shape` is any size."""
-    # Not a subclass, such as a LoRA or a parallel one: its weight is not all that it computes.
+    # A subclass, such as a LoRA or a parallel one, computes more than a product with its weight.
     if type(weight) is paddle.nn.Linear:
         if weight.bias is not None:
             raise ValueError(f"{name} has a bias, which is not supported")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from paddle_moe_ops.quantization.settings import setting
+from paddle_moe_ops._integrations.fastdeploy.settings import setting
 
 # The linear layers that FastDeploy uses only through their method, and the modules merged in each.
 _LINEAR = {
@@ -20,7 +20,7 @@ _LINEAR = {
     "down_proj": (),
 }
 _MLP = ("gate_proj", "up_proj", "up_gate_proj", "down_proj")
-_HOLDER = {module: layer for layer, merged in _LINEAR.items() for module in (layer, *merged)}
+_LAYER_OF = {module: layer for layer, merged in _LINEAR.items() for module in (layer, *merged)}
 _ROOT = re.compile(r"^(language_model\.)?(model|ernie|deepseek_v3|qwen2)\.(language_model\.)?")
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+|\{\})\..*")
 _NUMBER = re.compile(r"(?<=^model\.layers\.)\d+")
@@ -30,17 +30,17 @@ def is_moe(layer: Any) -> bool:
     return hasattr(layer, "moe_intermediate_size")
 
 
-def holder_of(module: str) -> str | None:
-    """The layer that can keep a checkpoint's `module` in NVFP4, if one can."""
+def layer_of(module: str) -> str | None:
+    """The layer that loads a checkpoint's `module`, or None if that layer cannot run NVFP4."""
     parent, _, last = _ROOT.sub("model.", module).rpartition(".")
-    if last not in _HOLDER:
+    if last not in _LAYER_OF:
         return None
-    name = f"{parent}.{_HOLDER[last]}"
+    name = f"{parent}.{_LAYER_OF[last]}"
     return _EXPERT.sub("", name)
 
 
 def name_of(layer: Any) -> str:
-    """Empty for a layer that does not say."""
+    """The layer's name in the checkpoint. Empty if it has neither a prefix nor a key map."""
     if is_moe(layer):
         key = getattr(layer, "weight_key_map", {}).get("down_proj_expert_weight_key", "")
         name = _EXPERT.sub("", key)
@@ -49,6 +49,11 @@ def name_of(layer: Any) -> str:
     # A draft model numbers its layers from 0, but the checkpoint has them after the main model's.
     first = setting(layer, "model_config.start_layer_index") or 0
     return _NUMBER.sub(lambda number: str(int(number[0]) + first), _ROOT.sub("model.", name))
+
+
+def title_of(layer: Any) -> str:
+    """For messages."""
+    return name_of(layer) or type(layer).__name__
 
 
 def is_excluded(layer: Any, patterns: Iterable[str]) -> bool:

@@ -1,4 +1,4 @@
-"""The arguments of `NVFP4MoE.from_float`, read as `MoEReader` reads a checkpoint."""
+"""The arguments of `NVFP4MoE.from_float`, behind the methods of a checkpoint's `MoEReader`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops._weights import float_weights as floats
+from paddle_moe_ops._weights.float_weights import Stack, Weight
 from paddle_moe_ops.checkpoint.families import PROJECTIONS, Role
 from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
 from paddle_moe_ops.functional._arguments import as_float
-from paddle_moe_ops.nn import float_weights as floats
-from paddle_moe_ops.nn.float_weights import Stack, Weight
 
 
 def _small_matrix(name: str, weight: Weight, shape: Sequence[int | str]) -> NDArray[Any]:
@@ -65,7 +65,7 @@ class FloatBlock:
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """The arguments of `NVFP4MoE` that the weights settle."""
+        """The arguments of `NVFP4MoE` that follow from the weights."""
         return {
             "hidden_size": self._hidden,
             "intermediate_size": self._width,

@@ -1,4 +1,4 @@
-"""What the files of an NVFP4 checkpoint hold, and their tensors as FastDeploy must get them."""
+"""Which layers an NVFP4 checkpoint quantizes, and its tensors in the form that FastDeploy loads."""
 
 import logging
 import os
@@ -13,12 +13,12 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from paddle_moe_ops._integrations.fastdeploy.names import layer_of
 from paddle_moe_ops.checkpoint import codec, fp8
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.matrices import Matrices, Names, read_weight
 from paddle_moe_ops.checkpoint.shards import FLOATS, INDEX, SINGLE_FILE, Shards
-from paddle_moe_ops.quantization.names import holder_of
 
 _log = logging.getLogger(__name__)
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
@@ -30,7 +30,7 @@ _UNSUPPORTED = {
 
 
 def find_shards(folder: str | os.PathLike[str]) -> Shards | None:
-    """Of a checkpoint that is split by ranks, the first rank's. None without safetensors."""
+    """None if there are no safetensors. A checkpoint that is split by ranks gives rank 0's."""
     for place in (Path(folder), Path(folder, "rank0")):
         if (place / INDEX).is_file() or (place / SINGLE_FILE).is_file():
             return Shards(Folder(place))
@@ -44,15 +44,18 @@ def holds_nvfp4(folder: str | os.PathLike[str]) -> bool:
         return False  # whether it can be read is for FastDeploy to say
 
 
-class Holding(NamedTuple):
+class StoredLayer(NamedTuple):
     """What the files have for one layer. Plain data, as FastDeploy copies configs deeply."""
 
-    is_nvfp4: bool  # all of it
-    experts: int = 0  # counted only if it is not
+    is_nvfp4: bool  # whether all of its matrices are
+    experts: int = 0  # how many the files have. Counted only for a layer that is not NVFP4
 
 
-class Contents:
-    """Goes by the tensors: a config's exclusions name modules that FastDeploy merges or renames."""
+class CheckpointIndex:
+    """Decides what is NVFP4 from the tensors that the files hold.
+
+    The config's list of exclusions cannot: it names modules that FastDeploy merges or renames.
+    """
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
@@ -79,28 +82,30 @@ class Contents:
         for module in modules:
             if not Names(f"{module}.weight").is_in(shards):
                 raise CheckpointError(f"{module}.weight is missing, though its scales are there")
-            if layer := holder_of(module):
+            if layer := layer_of(module):
                 self._modules.setdefault(layer, set()).add(module)
         self._packed = {layer for layer, held in self._modules.items() if held <= self._nvfp4}
 
-    def holdings(self) -> dict[str, Holding]:
+    def layers(self) -> dict[str, StoredLayer]:
         """For each layer that has weights in the files."""
         if self._fp8 and not self._nvfp4:
             # Such a folder is not translated, and FastDeploy would cast it without its scales.
             raise CheckpointError(f"{min(self._fp8)}.weight is FP8, in a folder that has no NVFP4")
         return {
-            layer: Holding(True) if layer in self._packed else Holding(False, _whole_experts(held))
-            for layer, held in self._modules.items()
+            layer: StoredLayer(True)
+            if layer in self._packed
+            else StoredLayer(False, _count_experts(modules))
+            for layer, modules in self._modules.items()
         }
 
     def translate(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """ModelOpt's spelling for the layers that stay NVFP4, and floats for all the others."""
+        """Gives NVFP4 layers their tensors under ModelOpt's names, and all other layers floats."""
         decoded = 0
         for name, tensor in tensors:
             module = name.rpartition(".")[0]
             names = Names(f"{module}.weight")
             is_weight = name in (names.weight, names.packed)
-            if holder_of(module) in self._packed:
+            if layer_of(module) in self._packed:
                 if name == names.divisor:
                     with np.errstate(divide="ignore"):
                         yield names.multiplier, _on_host(1 / self._shards.read_float32(name, (1,)))
@@ -124,8 +129,8 @@ class Contents:
         return codec.decode(matrix)
 
 
-def _whole_experts(modules: set[str]) -> int:
-    """Refuses one that lacks a projection, for which FastDeploy's own method would leave zeros."""
+def _count_experts(modules: set[str]) -> int:
+    """Refuses an expert that lacks a projection, which FastDeploy's own method leaves as zeros."""
     found = [match.groups() for match in map(_OF_EXPERT.fullmatch, modules) if match]
     stems, numbers, projections = (sorted({parts[i] for parts in found}) for i in range(3))
     for module in map(".".join, product(stems, numbers, projections)):

@@ -1,6 +1,6 @@
-"""One rank's work in an expert-parallel call: what comes before, between and after the exchanges.
+"""One rank's share of dispatch and combine: the work around the two all-to-alls.
 
-No stage waits for the device, so each can be captured. csrc/exchange.h has a message's layout.
+No step waits for the device, so each can be captured. csrc/ops/dispatch.h has a message's layout.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ _PAST_INT32 = 2**31
 
 
 def sizes_of(experts: Experts) -> tuple[int, int]:
-    """How many are routed, and their hidden size."""
+    """The number of routed experts, and their hidden size."""
     if isinstance(experts, F.PackedExperts):
         return experts.num_experts, experts.hidden_size
     count, hidden, _ = _down_of(experts).shape
@@ -28,8 +28,11 @@ def _down_of(experts: Experts) -> Tensor:
     return experts._down._units if isinstance(experts, F.PackedExperts) else experts.weights[-1]
 
 
-class Stages:
-    """Sorts the tokens by rank at once. Call `pack`, one of the two `run`s, then `combine`.
+class Dispatcher:
+    """One expert-parallel call. The constructor sorts the tokens by the ranks that they visit.
+
+    Then call `dispatch` and send its messages; `run` or `run_masked` on the messages received, and
+    send the results back; and `combine` on the results received.
 
     Attributes:
         counts: int32 `[ranks]`, on the device: how many of the tokens visit each rank.
@@ -55,8 +58,8 @@ class Stages:
         tensors = {"topk_ids": topk_ids, "experts": _down_of(experts)}
         self._positions, self.counts = _native.call("sort_tokens", tensors, num_experts, ranks)
 
-    def pack(self, sizes: list[int]) -> Tensor:
-        """The messages: `sizes[r]` for rank r, which is at least its count, and at least 1."""
+    def dispatch(self, sizes: list[int]) -> Tensor:
+        """The messages to send, padded to `sizes[r]` for rank r: at least `counts[r]`, and 1."""
         tensors = {"x": self._x, "topk_ids": self._ids, "topk_weights": self._weights}
         tensors |= {"positions": self._positions, "counts": self.counts}
         messages, self._slots = _native.call("pack_tokens", tensors, self._num_experts, sizes)
@@ -64,31 +67,33 @@ class Stages:
 
     def run(self, messages: Tensor) -> Tensor:
         """For each message, the weighted sum over this rank's routed experts."""
-        x, ids, weights = self._open("unpack_tokens", messages)
+        x, ids, weights = self._unpack("unpack_tokens", messages)
         if isinstance(self._experts, FloatExperts):
             return float_moe(x, self._experts, ids, weights, weigh_inputs=self._weigh_inputs)
-        # The shared experts become routed ones that no id names: they are for our own tokens.
+        # Shared experts run in `combine`, on this rank's own tokens. Here they count as routed
+        # ones, which skips them, since no id names them.
         routed = replace(self._experts, num_shared=0)
         return F.fused_moe(
             x, routed, ids, weights, precision=self._precision, weigh_inputs=self._weigh_inputs
         )
 
-    def run_sparse(self, messages: Tensor) -> Tensor:
-        """The same, at a cost that follows the routes and not the padding, whose rows it skips."""
+    def run_masked(self, messages: Tensor) -> Tensor:
+        """As `run`, through the masked MoE: padding costs nothing, and its rows stay unwritten."""
         # The masked MoE takes neither routing weights nor float experts.
         if self._weigh_inputs or isinstance(self._experts, FloatExperts):
             return self.run(messages)
-        x, slots, weights, counts = self._open("spread_tokens", messages)
+        x, slots, weights, counts = self._unpack("spread_tokens", messages)
         products = F.fused_moe_masked(x, self._experts, counts, precision=self._precision)
-        return _sum(products, slots, weights=weights, skip_padding=True)
+        return _finalize(products, slots, weights=weights, skip_padding=True)
 
-    def combine(self, answers: Tensor) -> Tensor:
-        """The result, from a row for each message that `pack` made, and the shared experts."""
+    def combine(self, results: Tensor) -> Tensor:
+        """Sums each token's `results`, one row for each message, and adds the shared experts."""
         if isinstance(self._experts, FloatExperts) or (
             self._experts.num_shared == 0 and self._shared_weights is None
         ):
-            return _sum(answers, self._slots)
-        # Whatever int32 stands in for the ids, at this offset it names no routed expert.
+            return _finalize(results, self._slots)
+        # Only the shared experts run: at this offset no int32 names a routed one. The slots stand
+        # in for the ids, which may be int64.
         shared = F.fused_moe(
             self._x,
             self._experts,
@@ -99,20 +104,20 @@ class Stages:
             shared_weights=self._shared_weights,
             weigh_inputs=self._weigh_inputs,
         )
-        return _sum(answers, self._slots, addend=shared)
+        return _finalize(results, self._slots, addend=shared)
 
-    def _open(self, op: str, messages: Tensor) -> list[Tensor]:
+    def _unpack(self, op: str, messages: Tensor) -> list[Tensor]:
         (routed, _), top_k = sizes_of(self._experts), self._ids.shape[-1]
         return _native.call(op, {"messages": messages}, routed, top_k)
 
 
-def _sum(
-    parts: Tensor,
+def _finalize(
+    rows: Tensor,
     slots: Tensor,
     *,
     weights: Tensor | None = None,
     addend: Tensor | None = None,
     skip_padding: bool = False,
 ) -> Tensor:
-    tensors = {"parts": parts, "slots": slots, "weights": weights, "addend": addend}
+    tensors = {"parts": rows, "slots": slots, "weights": weights, "addend": addend}
     return _native.call("sum_tokens", tensors, skip_padding, optional=("weights", "addend"))[0]

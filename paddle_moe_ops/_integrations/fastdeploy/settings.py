@@ -4,9 +4,12 @@ import os
 from functools import reduce
 from typing import Any
 
+# The quantization methods that the plugin serves.
+FROM_CHECKPOINT, ON_LOAD = "modelopt_fp4", "nvfp4"
+
 
 def setting(layer: Any, path: str) -> Any:
-    """`layer.fd_config.<path>`, or None: outside FastDeploy, and in releases without it."""
+    """`layer.fd_config.<path>`, or None outside FastDeploy and in releases without the setting."""
     return reduce(
         lambda value, key: getattr(value, key, None), f"fd_config.{path}".split("."), layer
     )

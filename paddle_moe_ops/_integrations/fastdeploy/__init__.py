@@ -1,0 +1,1 @@
+"""FastDeploy's names, settings, loaders and DeepEP runners, for `paddle_moe_ops.quantization`."""
