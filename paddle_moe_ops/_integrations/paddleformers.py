@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.nn import Layer
 
+from paddle_moe_ops._arrays import from_paddle
 from paddle_moe_ops._weights import float_weights as floats
 from paddle_moe_ops.checkpoint.matrices import Stored
 
@@ -65,7 +66,7 @@ def replace_experts(block: Layer, experts: Layer) -> None:
 def read_matrices(prefix: str, sources: list[Source]) -> Iterator[Stored]:
     """One projection of each expert, on the host."""
     for name, weight, columns in sources:
-        yield from floats.stored(prefix + name, weight.numpy()[..., columns])
+        yield from floats.stored(prefix + name, from_paddle(weight.numpy())[..., columns])
 
 
 def expert_sources(block: Layer) -> list[list[Source]]:

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from paddle_moe_ops._arrays import BFLOAT16, FLOAT_TYPES, from_paddle
 from paddle_moe_ops._format import BLOCK_SIZE, is_usable_scale
 from paddle_moe_ops.checkpoint.matrices import Matrices
-from paddle_moe_ops.checkpoint.shards import BFLOAT16_BITS, as_float32, largest_magnitude
+from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.functional._arguments import dtype_name
 from paddle_moe_ops.functional.experts import usable_input_scales
 
@@ -18,12 +19,6 @@ BIAS, INPUT_SCALE = "bias", "input_scale"
 
 State = dict[str, NDArray[Any]]
 
-_FLOAT_TYPES = (BFLOAT16_BITS, np.dtype(np.float16), np.dtype(np.float32))
-# The types of ml_dtypes, whose bits a state holds.
-_HELD_AS: dict[str, np.dtype[Any]] = {
-    "bfloat16": BFLOAT16_BITS,
-    "float8_e4m3fn": np.dtype(np.uint8),
-}
 _FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3's NaN, after which come the negative numbers
 
 
@@ -37,7 +32,7 @@ class Entry(NamedTuple):
 
     def blank(self) -> NDArray[Any]:
         make = np.ones if self.default else np.zeros  # whose pages cost nothing until written
-        return make(self.shape, self.dtype or BFLOAT16_BITS)
+        return make(self.shape, self.dtype or BFLOAT16)
 
     def checked(self, key: str, array: NDArray[Any]) -> NDArray[Any]:
         """`array` as the store is to hold it. What passes here is never refused by packing."""
@@ -46,7 +41,7 @@ class Entry(NamedTuple):
                 f"{key} must have shape {list(self.shape)}, but has {list(array.shape)}"
             )
         if self.dtype is None:
-            if array.dtype not in _FLOAT_TYPES:
+            if array.dtype not in FLOAT_TYPES:
                 raise TypeError(f"{key} must be bfloat16, float16 or float32, but is {array.dtype}")
             largest_magnitude(key, array)
         elif array.dtype != self.dtype:
@@ -85,30 +80,24 @@ def nvfp4_state(matrices: Matrices) -> State:
 
 
 def host_copy(value: Any) -> NDArray[Any]:
-    """A tensor or an array as a new array, with float8 and bfloat16 as their bits."""
-    if isinstance(value, Tensor):
-        is_float8 = "float8_e4m3fn" in str(value.dtype)
-        value = value.numpy().view(np.uint8) if is_float8 else value.numpy()
-    array: NDArray[Any] = np.array(value, order="C")
-    return array.view(_HELD_AS.get(array.dtype.name, array.dtype))
+    """A tensor or an array as a new array. float8 becomes its bytes, as block scales are held."""
+    is_float8 = "float8_e4m3fn" in str(getattr(value, "dtype", ""))
+    array = np.array(value.numpy() if isinstance(value, Tensor) else value, order="C")
+    return array.view(np.uint8) if is_float8 else from_paddle(array)
 
 
 def numpy_type(tensor: Tensor) -> np.dtype[Any]:
-    name = dtype_name(tensor.dtype)
-    return _HELD_AS[name] if name in _HELD_AS else np.dtype(name)
+    return np.dtype(dtype_name(tensor.dtype))  # ml_dtypes has taught NumPy the name "bfloat16"
 
 
 def converted_exactly(floats: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
     """`floats` in another float type, or None if that would change a value."""
     if floats.dtype == dtype:
         return floats
-    exact = as_float32(floats)
-    if dtype == BFLOAT16_BITS:
-        converted = (exact.view(np.uint32) >> 16).astype(dtype)
-    else:
-        with np.errstate(over="ignore"):
-            converted = exact.astype(dtype)
-    return converted if np.array_equal(as_float32(converted), exact) else None
+    exact = floats.astype(np.float32)
+    with np.errstate(over="ignore"):
+        converted = exact.astype(dtype)
+    return converted if np.array_equal(converted.astype(np.float32), exact) else None
 
 
 def in_one_type(floats: State, preferred: np.dtype[Any]) -> State:
@@ -116,7 +105,7 @@ def in_one_type(floats: State, preferred: np.dtype[Any]) -> State:
     converted = {}
     for key, array in floats.items():
         if (exact := converted_exactly(array, preferred)) is None:
-            return {key: as_float32(array) for key, array in floats.items()}
+            return {key: array.astype(np.float32) for key, array in floats.items()}
         converted[key] = exact
     return converted
 

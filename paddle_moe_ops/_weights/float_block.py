@@ -12,7 +12,7 @@ from paddle_moe_ops._weights import float_weights as floats
 from paddle_moe_ops._weights.float_weights import Stack, Weight
 from paddle_moe_ops.checkpoint.families import PROJECTIONS, Role
 from paddle_moe_ops.checkpoint.matrices import Stored
-from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
+from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.functional._arguments import as_float
 
 
@@ -48,7 +48,7 @@ class FloatBlock:
         self._routed = dict(zip(PROJECTIONS, (gate, up, down), strict=True))
         self._bias = None
         if bias is not None:
-            self._bias = as_float32(floats.read("correction_bias", bias, (self._count,)))
+            self._bias = floats.read("correction_bias", bias, (self._count,)).astype(np.float32)
             largest_magnitude("correction_bias", self._bias)
         self._shared: dict[Role, Weight] = {}
         self._shared_width = 0

@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+from paddle_moe_ops._arrays import from_paddle
 from paddle_moe_ops.checkpoint.matrices import Stored
-from paddle_moe_ops.checkpoint.shards import BFLOAT16_BITS
 from paddle_moe_ops.functional._arguments import dtype_name
 
 Weight: TypeAlias = "paddle.nn.Linear | paddle.Tensor | NDArray[Any]"
@@ -50,8 +50,7 @@ def values_of(name: str, weight: Any, shape: Sequence[int | str]) -> Any:
 def read(name: str, weight: Weight, shape: Sequence[int | str]) -> NDArray[Any]:
     """The values of `weight` on the host."""
     values = values_of(name, weight, shape)
-    array: NDArray[Any] = values.numpy() if isinstance(values, paddle.Tensor) else values
-    return array.view(BFLOAT16_BITS) if array.dtype.name == "bfloat16" else array
+    return from_paddle(values.numpy() if isinstance(values, paddle.Tensor) else values)
 
 
 def _is_list(name: str, stack: Stack, count: int) -> bool:

@@ -18,6 +18,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from paddle_moe_ops._arrays import from_paddle
 from paddle_moe_ops._weights.entries import (
     SCALES,
     WEIGHT,
@@ -42,7 +43,7 @@ def eagerly() -> AbstractContextManager[None]:
 
 
 def _on_host(value: Value) -> NDArray[Any]:
-    return value if isinstance(value, np.ndarray) else np.asarray(value.numpy())
+    return value if isinstance(value, np.ndarray) else from_paddle(value.numpy())
 
 
 class WeightStore:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe_ops._arrays import for_paddle
 from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.checkpoint.transpose import dense
@@ -24,7 +25,7 @@ def global_scale_for(*weights: Stored) -> float:
 def _tensor(array: NDArray[Any]) -> Any:
     import paddle  # callers import `functional` first, which explains a missing Paddle
 
-    return paddle.to_tensor(array)
+    return paddle.to_tensor(for_paddle(array))
 
 
 def encode(values: NDArray[Any], global_scale: float) -> Matrices:

@@ -11,7 +11,7 @@ from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
-from paddle_moe_ops.checkpoint.shards import as_float32, largest_magnitude
+from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.checkpoint.transpose import copy_into
 
 _READERS = 8  # a page fault blocks its thread, so this many disk reads are in flight at once
@@ -68,7 +68,7 @@ def float_stack_of(role: Role, weights: Sequence[Stored], share: range) -> NDArr
         whole = floats_of(weights[expert])
         part = whole[:, channels] if role == "down" else whole[channels]
         n, k = part.shape
-        copy_into(stack[expert, :n, :k], part if part.dtype == dtype else as_float32(part))
+        copy_into(stack[expert, :n, :k], part)
 
     # Decoding runs on Paddle's current device, so it stays in this thread.
     with ThreadPoolExecutor(_READERS) as pool:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.shards import FLOATS, Shards, as_float32
+from paddle_moe_ops.checkpoint.shards import FLOATS, Shards
 
 _FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3: 0x7F is NaN, and higher bytes are negative
 
@@ -34,7 +34,7 @@ class Matrices(NamedTuple):
 
 @dataclass(frozen=True)
 class Stored:
-    """A view `[..., N, K]` of the tensor `name`. bfloat16 comes as its bits."""
+    """A view `[..., N, K]` of the tensor `name`."""
 
     name: str
     values: Matrices | NDArray[Any]
@@ -107,14 +107,18 @@ class Names(NamedTuple):
         yield from (self.input_multiplier, self.input_divisor)
 
 
+def _scalar(shards: Shards, name: str) -> NDArray[np.float32]:
+    return shards.read(name, FLOATS, ()).astype(np.float32)
+
+
 def read_input_scale(shards: Shards, weight: str) -> float:
     """The activation scale as a multiplier, unchecked. A missing one is 0."""
     names = Names(weight)
     if names.input_multiplier in shards:
-        return float(as_float32(shards.read(names.input_multiplier, FLOATS, ())))
+        return float(_scalar(shards, names.input_multiplier))
     if names.input_divisor in shards:
         with np.errstate(all="ignore"):
-            return float(np.float32(1) / as_float32(shards.read(names.input_divisor, FLOATS, ())))
+            return float(np.float32(1) / _scalar(shards, names.input_divisor))
     return 0.0
 
 
@@ -146,7 +150,7 @@ def read_weight(
         if len(bad):
             raise CheckpointError(f"{names.block_scales} is NaN or negative at {bad[0].tolist()}")
     name = names.divisor if is_compressed else names.multiplier
-    stored = as_float32(shards.read(name, FLOATS, ()))
+    stored = _scalar(shards, name)
     with np.errstate(all="ignore"):
         multiplier = np.asarray(1 / stored if is_compressed else stored, np.float32)
     if not (np.isfinite(stored) and 0 <= multiplier < np.inf):

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from paddle_moe_ops import __version__
+from paddle_moe_ops._arrays import FLOAT_TYPES
 from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
 from paddle_moe_ops.checkpoint.matrices import Matrices, Names, Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
-from paddle_moe_ops.checkpoint.shards import INDEX, SINGLE_FILE, as_float32
+from paddle_moe_ops.checkpoint.shards import INDEX, SINGLE_FILE
 from paddle_moe_ops.checkpoint.transpose import dense
 from paddle_moe_ops.checkpoint.writer import staged, write_json, write_shard
 
@@ -136,8 +137,7 @@ def _write_shards(
 
 def _is_float_weight(name: str, tensor: NDArray[Any]) -> bool:
     """A module's matrix, or a stack of experts."""
-    is_float = tensor.dtype in (ml_dtypes.bfloat16, np.float16, np.float32)
-    return is_float and tensor.ndim > (1 if name.endswith(".weight") else 2)
+    return tensor.dtype in FLOAT_TYPES and tensor.ndim > (1 if name.endswith(".weight") else 2)
 
 
 def _jobs(reader: MoEReader) -> Iterator[_Job]:
@@ -182,7 +182,7 @@ def _run(job: _Job, report: LayerReport) -> dict[str, NDArray[Any]]:
 
 
 def _encode(floats: NDArray[Any], scale: float, report: LayerReport) -> Matrices:
-    matrix, exact = codec.encode(floats, scale), as_float32(floats)
+    matrix, exact = codec.encode(floats, scale), floats.astype(np.float32)
     report._squared_norm += _sum_of_squares(exact)
     report._squared_error += _sum_of_squares(codec.decode(matrix) - exact)
     return matrix

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe_ops._arrays import BFLOAT16
 from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.checkpoint import codec, fp8
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
@@ -181,7 +181,7 @@ class MoEReader:
         if not Names(name).is_fp8(self._shards):
             return read_weight(self._shards, name, shape)
         self._shards.read(name, ("F8_E4M3",), shape)  # checks the shape
-        return Stored(name, fp8.decode(self._shards, name).astype(ml_dtypes.bfloat16).view("u2"))
+        return Stored(name, fp8.decode(self._shards, name).astype(BFLOAT16))
 
     def _floats(self, tensor: str, rows: int) -> NDArray[Any]:
         """A router or a shared gate, as floats: decoded, if the checkpoint quantized it too."""

@@ -16,11 +16,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from paddle_moe_ops._arrays import FLOAT_TYPES
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-BFLOAT16_BITS = np.dtype(np.uint16)  # which is also how Paddle takes bfloat16 from NumPy
 # By the format's names. It also has floats of 4 and 6 bits, which share bytes as no array's do.
 _DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
@@ -56,21 +56,16 @@ class Entry(NamedTuple):
         return np.reshape(self.data.view(_DTYPES[self.dtype]), self.shape)
 
 
-def as_float32(floats: NDArray[Any]) -> NDArray[np.float32]:
-    if floats.dtype == BFLOAT16_BITS:
-        return np.asarray(floats.astype(np.uint32) << np.uint32(16)).view(np.float32)
-    return floats.astype(np.float32)
-
-
 def largest_magnitude(name: str, floats: NDArray[Any]) -> np.float32:
     """Refuses NaN and infinity."""
+    assert floats.dtype in FLOAT_TYPES, floats.dtype
     # Magnitudes order like their bits, with NaN highest. The largest signed integer is thus the
     # largest positive float, and the largest unsigned one the most negative. Unlike `abs(x).max()`,
     # this needs no copy and no 16-bit arithmetic.
     signed, unsigned = (floats.view(f"{kind}{floats.itemsize}") for kind in "iu")
     magnitude = np.iinfo(signed.dtype).max
     bits = max(int(signed.max()) & magnitude, int(unsigned.max()) & magnitude)
-    largest = np.float32(as_float32(np.array(bits, unsigned.dtype).view(floats.dtype)))
+    largest = np.float32(np.array(bits, unsigned.dtype).view(floats.dtype).item())
     if not np.isfinite(largest):
         raise CheckpointError(f"{name} holds NaN or infinity")
     return largest
@@ -190,14 +185,13 @@ class Shards:
             raise CheckpointError(
                 f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}"
             )
-        array = entry.array().reshape(shape)
-        return array.view(BFLOAT16_BITS) if entry.dtype == "BF16" else array
+        return entry.array().reshape(shape)
 
     def read_float32(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """A copy. Refuses NaN and infinity."""
         floats = self.read(name, FLOATS, shape)
         largest_magnitude(name, floats)
-        return as_float32(floats)
+        return floats.astype(np.float32)
 
     def _shard(self, file: str) -> Shard:
         if file not in self._open:

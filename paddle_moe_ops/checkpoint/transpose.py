@@ -19,6 +19,8 @@ def copy_into(to: NDArray[Any], matrix: NDArray[Any]) -> None:
     if matrix.strides[1] == matrix.itemsize:
         to[...] = matrix
         return
+    if to.dtype == matrix.dtype:  # NumPy moves its own types faster than ml_dtypes'
+        to, matrix = (array.view(f"u{array.itemsize}") for array in (to, matrix))
     lines = -(-rows * matrix.itemsize // _CACHE_LINE) | 1
     buffer = np.empty((_BAND, lines * _CACHE_LINE // matrix.itemsize), matrix.dtype)
     for first in range(0, columns, _BAND):

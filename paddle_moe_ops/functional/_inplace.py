@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
 from paddle_moe_ops import _native
+from paddle_moe_ops._arrays import for_paddle
 
 
 class Write(NamedTuple):
@@ -33,7 +34,7 @@ def overwrite(writes: Sequence[Write]) -> None:
 
 def upload(array: NDArray[Any], place: Any = None) -> Tensor:
     """To `place`, or else to the current device."""
-    tensor = paddle.to_tensor(array, place=place)
+    tensor = paddle.to_tensor(for_paddle(array), place=place)
     # Asked for any GPU, Paddle 3 puts an array of one number on its current device.
     return tensor if place is None or tensor.place._equals(place) else tensor._copy_to(place, True)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
+from paddle_moe_ops._arrays import for_paddle
 from paddle_moe_ops._weights.entries import host_copy
 from paddle_moe_ops._weights.store import WeightStore, eagerly
 from paddle_moe_ops._weights.submodules import Submodule
@@ -97,13 +98,13 @@ def _is_inside_set_state_dict() -> bool:
 def _host_entry(store: WeightStore, key: str) -> Tensor:
     """A copy on the host, whose `set_value` also writes to the store."""
     with eagerly():
-        host = paddle.to_tensor(store.get(key), place=paddle.CPUPlace())
+        host = paddle.to_tensor(for_paddle(store.get(key)), place=paddle.CPUPlace())
         entry = as_parameter(host)  # which, unlike a plain tensor, takes attributes in every Paddle
 
     def set_value(value: Any) -> None:
         store.put(key, array := host_copy(value))
         # `host` shares the entry's memory. Naming the entry here would make a reference cycle.
-        host.get_tensor().set(array, paddle.CPUPlace())
+        host.get_tensor().set(for_paddle(array), paddle.CPUPlace())
 
     entry.set_value = set_value
     return entry

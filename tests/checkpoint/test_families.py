@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 
-import ml_dtypes
 import numpy as np
 import paddle
 import pytest
@@ -48,7 +47,7 @@ def load(name):
 def widened(values):
     if isinstance(values, tuple):
         return reference.Weight(*values).decode()
-    return (values.view(ml_dtypes.bfloat16) if values.dtype == np.uint16 else values).astype("f")
+    return values.astype("f")
 
 
 def run_in_numpy(reader, x, stored=None):
