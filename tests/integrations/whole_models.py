@@ -52,9 +52,9 @@ def put_matrix(tensors, module, shape, kind, rng):
     one = np.ones((), np.float32)
     entries = {
         "bf16": {"weight": weight.decode().astype(BF16)},
-        "fp8": {"weight": (weight.decode() * 100).astype(FP8), "weight_scale": one / 100},
+        "fp8": {"weight": (weight.decode() * 100).astype(FP8), "weight_scale": np.float32(0.01)},
         "modelopt": nvfp4 | {"weight": codes, "weight_scale_2": gain, "input_scale": one},
-        "ct": nvfp4 | {"weight_packed": codes, "weight_global_scale": (1 / gain)[None]},
+        "ct": nvfp4 | {"weight_packed": codes, "weight_global_scale": 1 / gain[None]},
     }
     tensors.update({f"{module}.{key}": np.asarray(value) for key, value in entries[kind].items()})
 
