@@ -7,9 +7,12 @@ import subprocess
 import sys
 from inspect import Parameter
 
+import ml_dtypes
+import numpy as np
 import pytest
+import reference_quantizer
 from files import CHECKPOINTS
-from tensors import DATA
+from tensors import DATA, cast
 
 from paddle_moe_ops import nn
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError
@@ -90,6 +93,22 @@ def test_attributes_that_only_instances_have(cpu):
     checkpoint = Checkpoint(CHECKPOINTS / "mixtral_modelopt")
     assert (checkpoint.config["model_type"], checkpoint.is_quantized) == ("mixtral", True)
     assert issubclass(CheckpointError, ValueError)
+
+
+@pytest.mark.parametrize("spelling", [np.uint16, ml_dtypes.bfloat16])
+def test_bfloat16_arrays_come_in_either_spelling_and_leave_as_paddles(cpu, spelling):
+    values = cast(np.random.default_rng(0).standard_normal((32, 16)), "bfloat16")
+    array = values.view(spelling)
+    state = nn.NVFP4Linear.from_float(array).state_dict()
+    expected = reference_quantizer.quantize(values.astype("f").T)
+    np.testing.assert_array_equal(state["weight"].numpy(), expected.codes)
+    linear = nn.NVFP4Linear(32, 16)
+    assert linear.set_state_dict(state | {"bias": array[0]}) == ([], [])
+    entry = linear.state_dict()["bias"]
+    np.testing.assert_array_equal(entry.numpy(), values[0].view(np.uint16), strict=True)
+    entry.set_value(array[1])
+    for bias in (entry, linear.state_dict()["bias"]):
+        np.testing.assert_array_equal(bias.numpy(), values[1].view(np.uint16), strict=True)
 
 
 def test_the_commands_and_their_flags(tmp_path):
