@@ -11,7 +11,7 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import paddle
@@ -35,6 +35,13 @@ Value: TypeAlias = NDArray[Any] | Tensor
 Weights = dict[str, Any]  # what each submodule's `run` takes, by the submodule's name
 
 _serial_numbers = itertools.count()
+
+
+class Snapshot(NamedTuple):
+    """One entry as it was, on the host."""
+
+    value: NDArray[Any] | None  # None for a blank
+    missing: NDArray[np.bool_] | None  # the rows that had not arrived, if any
 
 
 def eagerly() -> AbstractContextManager[None]:
@@ -130,13 +137,22 @@ class WeightStore:
                 self._missing.pop(key, None)
                 self._pack_all(complete_only=True)
 
-    def clear(self, key: str) -> None:
-        """Make an entry blank and missing again."""
-        with self._lock, eagerly():
-            if self._owner[key] in self._packed:
-                self._overwrite(key, self.entries[key].blank())
-            self._missing[key] = np.ones(self.entries[key].shape[:1], bool)
-            self._staged.pop(key, None)
+    def snapshot(self, key: str) -> Snapshot:
+        with self._lock:
+            # Once packed, even a missing entry may hold values: `update_` goes past the store.
+            has_value = key in self._staged or self._owner[key] in self._packed
+            missing = self._missing[key].copy() if key in self._missing else None
+            return Snapshot(self.get(key) if has_value else None, missing)
+
+    def restore(self, key: str, snapshot: Snapshot) -> None:
+        value, missing = snapshot
+        with self._lock:
+            if value is not None or self._owner[key] in self._packed:
+                self.put(key, self.entries[key].blank() if value is None else value)
+            else:
+                self._staged.pop(key, None)
+            if missing is not None:
+                self._missing[key] = missing
 
     def upload(self, value: Value) -> Tensor:
         """To the store's device, where a tensor is already."""
@@ -163,13 +179,17 @@ class WeightStore:
     # ---- Copies and pickles hold the checkpoint layout, since the packed one may change.
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {key: self.get(key) for key in self.entries if not self.is_missing(key)}
+        state = {key: self.snapshot(key) for key in self.entries}
         return {"submodules": self._submodules, "anchor": self._anchor, "state": state}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         WeightStore.__init__(self, saved["submodules"], saved["anchor"].place)
-        for key, array in saved["state"].items():
-            self.put(key, array)
+        state: dict[str, Snapshot] = saved["state"]
+        for key, (value, _) in state.items():
+            if value is not None:
+                self.put(key, value)
+        # Only now, so that what was packed is packed again, with all of its values.
+        self._missing = {key: rows for key, (_, rows) in state.items() if rows is not None}
 
     # ---- Until a submodule is packed
 
@@ -216,7 +236,7 @@ class WeightStore:
         weights = submodule.map(submodule.pack(tensors, self._anchor.place), _named)
 
         for key, location in submodule.locate(weights).items():
-            # Tensors come from loaders that bring codes and scales together.
+            # Codes that came as a tensor are a whole checkpoint's: no later load brings scales.
             is_matrix = isinstance(location, PackedMatrix) and key.endswith(WEIGHT)
             if is_matrix and isinstance(self._staged.get(key), np.ndarray):
                 scales = _on_host(values[location.prefix + SCALES])
@@ -227,7 +247,7 @@ class WeightStore:
 
     # ---- Once it is packed
 
-    def _overwrite(self, key: str, array: NDArray[Any], rows: Sequence[int] | None = None) -> None:
+    def _overwrite(self, key: str, array: NDArray[Any], rows: Sequence[int] | None) -> None:
         if rows is not None:
             whole = self.get(key).copy()
             if array.dtype != whole.dtype:
@@ -253,7 +273,10 @@ class WeightStore:
             self._change_type(key, in_one_type(floats, array.dtype))
 
     def _in_held_type(self, name: str, held: Tensor, array: NDArray[Any]) -> NDArray[Any] | None:
-        """None if `held` is to take the type of `array`: it must, or no graph can mind."""
+        """`array` in the type of `held`, or None if `held` is to change its type instead.
+
+        A type changes if it cannot hold the values, or if no graph can have been captured yet.
+        """
         if array.dtype == numpy_type(held) or name in self._in_use:
             return converted_exactly(array, numpy_type(held))
         return None

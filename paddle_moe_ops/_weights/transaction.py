@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from paddle_moe_ops._weights.store import WeightStore
+from paddle_moe_ops._weights.store import Snapshot, WeightStore
 
 
 class Transaction:
@@ -12,24 +12,18 @@ class Transaction:
 
     def __init__(self, store: WeightStore) -> None:
         self._store = store
-        self._before: dict[str, NDArray[Any] | None] = {}  # None for what was missing
+        self._before: dict[str, Snapshot] = {}
 
     def put(self, key: str, array: NDArray[Any]) -> None:
         store = self._store
         try:
-            self._before[key] = None if store.is_missing(key) else store.get(key)
+            self._before[key] = store.snapshot(key)
             store.put(key, array)
         except BaseException:
-            self._roll_back()
+            while self._before:
+                store.restore(*self._before.popitem())
             raise
-        # Loads go in the order of the keys. Otherwise a whole model's old weights would pile up.
+        # Paddle loads in the order of the keys, so this was the last. Drop the snapshots now,
+        # or the host would come to hold the old weights of the whole model.
         if key == next(reversed(store.entries)):
             self._before.clear()
-
-    def _roll_back(self) -> None:
-        while self._before:
-            key, before = self._before.popitem()
-            if before is None:
-                self._store.clear(key)
-            else:
-                self._store.put(key, before)

@@ -26,9 +26,10 @@ from fastdeploy.model_executor.layers import quantization
 from fastdeploy.model_executor.layers.linear import LinearBase
 from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMethodBase
 from fastdeploy.model_executor.layers.quantization import fp8_utils
+from fastdeploy.model_executor.model_loader import default_loader_v1
 from files import WEIGHTS, altered, edit, expected_of, write_tensors
 from reference_quantizer import quantize
-from tensors import assert_close, captured, floats, overwrite, rounded, tensor
+from tensors import assert_close, captured, floats, nvfp4, overwrite, rounded, tensor
 from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
 
 from paddle_moe_ops import functional as F
@@ -166,6 +167,43 @@ def test_tensor_parallel_shards(device, tmp_path, name, ranks, settings):
     run_block(models, name)
     for rank, model in enumerate(models):
         check_linear_layers(model, tensors, rank, ranks)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_tensors_come_in_any_order_and_twice(device, tmp_path, monkeypatch, seed):
+    def shuffled(*args, original=default_loader_v1.get_weight_iterator, **kwargs):
+        tensors = list(original(*args, **kwargs))
+        order = np.random.default_rng(seed).permutation(len(tensors))
+        return (tensors[index] for index in [*order, *order[::7]])
+
+    tensors = whole_model(SPLIT, tmp_path, "modelopt")
+    monkeypatch.setattr(default_loader_v1, "get_weight_iterator", shuffled)
+    models = [worker.load(tmp_path, tp=2, rank=rank) for rank in range(2)]
+    run_block(models, SPLIT)
+    check_linear_layers(models[1], tensors, 1, 2)
+
+
+def test_parameters_in_the_checkpoint_layout_never_take_memory(device, tmp_path, monkeypatch):
+    held = {}
+
+    def finish(method, layer, original=NVFP4MoEMethod.process_weights_after_loading):
+        held.update({name: p._is_initialized() for name, p in layer.named_parameters()})
+        original(method, layer)
+
+    monkeypatch.setattr(NVFP4MoEMethod, "process_weights_after_loading", finish)
+    whole_model(SPLIT, tmp_path)
+    run_block([worker.load(tmp_path)], SPLIT)
+    assert len(held) == 8
+    assert not any(held.values())
+
+
+def test_a_served_layer_takes_an_update(device, tmp_path):
+    whole_model(SPLIT, tmp_path)
+    block, golden = block_of(worker.load(tmp_path), 0), expected_of(SPLIT)[1]
+    new = reference.random_experts(np.random.default_rng(0), 8, 128, 192)
+    block.experts.nvfp4_packed.update_(range(8), *map(nvfp4, new))
+    expected = reference.moe(golden["x"], new, golden["topk_ids"], golden["topk_weights"])
+    assert_close(block(tensor(golden["x"], "bfloat16"), None), expected, "bfloat16")
 
 
 def test_pre_sharded_weights(device, tmp_path):
