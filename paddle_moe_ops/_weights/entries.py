@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     matrix: str = "the weight"  # what messages call the matrix that it belongs to
 
     def blank(self) -> NDArray[Any]:
-        make = np.ones if self.default else np.zeros  # whose pages cost nothing until written
+        make = np.ones if self.default else np.zeros  # zeros take no memory until written
         return make(self.shape, self.dtype or BFLOAT16)
 
     def checked(self, key: str, array: NDArray[Any]) -> NDArray[Any]:

@@ -47,7 +47,7 @@ def many_messages(rows):
 
 
 def check_the_next_calls():
-    for name in ("linear", "masked_moe", "exchange"):
+    for name in ("linear", "masked_moe", "dispatch"):
         case = OPERATORS[name](Problem((4, 9)))
         case.check(case.run(*case.tensors()))
 

@@ -169,7 +169,7 @@ def compat_masked_moe(p):
     return case
 
 
-def exchange(p, middle):
+def dispatch_and_combine(p, middle):
     """A lone rank's messages are its own."""
     experts = p.experts()
     packed = pack(experts)
@@ -342,8 +342,8 @@ PACKED = {
     "masked_gemm": masked_gemm,
     "linear": linear,
     "linear_w4a4": partial(linear, precision="w4a4"),
-    "exchange": partial(exchange, middle=Dispatcher.run),
-    "exchange_sparse": partial(exchange, middle=Dispatcher.run_masked),
+    "dispatch": partial(dispatch_and_combine, middle=Dispatcher.run),
+    "dispatch_masked": partial(dispatch_and_combine, middle=Dispatcher.run_masked),
 }
 OPERATORS = PACKED | {
     "float_moe": moe_of_floats,
@@ -359,4 +359,4 @@ OPERATORS = PACKED | {
     "rope_backward": partial(rope, operator=rope_gradient, expected=reference_rope.backward),
     "rope_in_place": rope_in_place,
 }
-ROUTED = ["moe", "moe_w4a4", "exchange", "exchange_sparse", "float_moe"]
+ROUTED = ["moe", "moe_w4a4", "dispatch", "dispatch_masked", "float_moe"]

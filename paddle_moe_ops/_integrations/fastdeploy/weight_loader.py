@@ -77,7 +77,8 @@ class WeightLoader(ABC):
                 self._require_set(stem)
                 self._take_parameters(stem)
         assert self._store is not None
-        (weights,), self._store = self._store.weights().values(), None
+        (weights,) = self._store.weights().values()
+        self._store = None  # FastDeploy may keep this loader, which must not keep the pack's memory
         for name in (stem + suffix for stem in self._stems for suffix in (*_REQUIRED, INPUT_SCALE)):
             # Now, not when the garbage collector runs: the next layer's packing needs the memory.
             getattr(self._layer, name)._clear_data()
@@ -131,7 +132,8 @@ class WeightLoader(ABC):
             if self._layer_loader is not None:
                 parameter.weight_loader = partial(load, stem, suffix)
             self._layer.add_parameter(stem + suffix, parameter)
-        self._stems[stem], self._sharding = False, sharding
+        self._stems[stem] = False
+        self._sharding = sharding
 
     def _parameter(self, stem: str, suffix: str) -> Tensor:
         return getattr(self._layer, stem + suffix)
