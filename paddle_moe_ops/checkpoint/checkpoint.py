@@ -23,13 +23,18 @@ class Block(NamedTuple):
 class Checkpoint:
     """Reads the configs and the list of tensors, and refuses another family or format by name.
 
+    Args:
+        revision: a hub id's branch, tag or commit. It is resolved once, here.
+
     Attributes:
         config: the content of config.json.
         is_quantized: whether any weight is quantized. If so, float weights stay floats.
     """
 
-    def __init__(self, folder_or_hub_id: str | os.PathLike[str]) -> None:
-        self.folder = Folder(folder_or_hub_id)
+    def __init__(
+        self, folder_or_hub_id: str | os.PathLike[str], *, revision: str | None = None
+    ) -> None:
+        self.folder = Folder(folder_or_hub_id, revision)
         self.config = self.folder.read_json("config.json")
         self.architecture = architecture_of(self.config)
         self.format = Format(self.folder, self.config)
@@ -73,6 +78,14 @@ class Checkpoint:
         family = self.architecture.family
         parts = (family.router, family.stacks.gate_up, family.stacks.down, "experts.")
         return any(name.startswith(parts) for name in block.tensors)
+
+
+def as_checkpoint(source: str | os.PathLike[str] | Checkpoint, revision: str | None) -> Checkpoint:
+    if not isinstance(source, Checkpoint):
+        return Checkpoint(source, revision=revision)
+    if revision is not None:
+        raise TypeError("a Checkpoint has chosen its commit: give revision to its constructor")
+    return source
 
 
 def describe_layers(layers: list[int]) -> str:

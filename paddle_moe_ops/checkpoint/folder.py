@@ -13,21 +13,35 @@ _HIDDEN_FOLDER = re.compile(r"(^|/)\.[^/]*/")
 
 
 class Folder:
-    """The files of a checkpoint. Those of a hub id are downloaded one by one, when asked for."""
+    """The files of a checkpoint. Those of a hub id are downloaded one by one, when asked for.
 
-    def __init__(self, folder_or_hub_id: str | os.PathLike[str]) -> None:
+    Attributes:
+        commit: the one that all of a hub id's files come from, or None for a folder on disk.
+    """
+
+    def __init__(
+        self, folder_or_hub_id: str | os.PathLike[str], revision: str | None = None
+    ) -> None:
         self.name = os.fspath(folder_or_hub_id)
         self._is_local = Path(self.name).is_dir()
         may_be_id = isinstance(folder_or_hub_id, str) and _HUB_ID.fullmatch(self.name)
         if not (self._is_local or may_be_id):
             raise CheckpointError(f"{self.name} is neither a folder nor a Hugging Face id")
+        self.commit: str | None = None
+        if not self._is_local:
+            # The hub's cache keeps a file in snapshots/<commit>/, so this works offline too.
+            config = self._download("config.json", revision, needed=True)
+            assert config
+            self.commit = config.parent.name
+        elif revision is not None:
+            raise CheckpointError(f"revision is for a Hugging Face id, but {self.name} is a folder")
 
     def find(self, file: str, *, needed: bool = False) -> Path | None:
         # An index file may name any path. Symbolic links are allowed, as the hub's cache uses them.
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise CheckpointError(f"{self.name} names the file {file!r}, outside its folder")
         if not self._is_local:
-            return self._download(file, needed)
+            return self._download(file, self.commit, needed)
         path = Path(self.name, file)
         return path if path.is_file() else None
 
@@ -45,9 +59,10 @@ class Folder:
             from huggingface_hub import model_info
 
             try:
-                names = [file.rfilename for file in model_info(self.name).siblings or []]
+                listed = model_info(self.name, revision=self.commit).siblings or []
             except Exception as error:  # as in _download
                 raise CheckpointError(f"Hugging Face did not list {self.name}: {error}") from error
+            names = [file.rfilename for file in listed]
         return sorted(name for name in names if not _HIDDEN_FOLDER.search(name))
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -62,12 +77,12 @@ class Folder:
             raise CheckpointError(f"{path} must hold a JSON object")
         return content
 
-    def _download(self, file: str, needed: bool) -> Path | None:
+    def _download(self, file: str, revision: str | None, needed: bool) -> Path | None:
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError
 
         try:
-            return Path(hf_hub_download(self.name, file))
+            return Path(hf_hub_download(self.name, file, revision=revision))
         except Exception as error:  # its errors have no common base, and vary with its HTTP client
             # Offline, a file that is absent looks like one that was never fetched.
             if isinstance(error, EntryNotFoundError) and not needed:

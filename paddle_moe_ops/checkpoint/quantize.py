@@ -62,14 +62,19 @@ class _Job(NamedTuple):
 
 
 def quantize_checkpoint(
-    source: str | os.PathLike[str], destination: str | os.PathLike[str], *, progress: bool = False
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    progress: bool = False,
 ) -> dict[int, LayerReport]:
     """Quantize the routed and shared experts of `source`, a folder or Hugging Face id.
 
     Other tensors and files are copied. `destination` must be new or empty, and a failure leaves it
-    so. Works a shard at a time, on Paddle's current device.
+    so. Works a shard at a time, on Paddle's current device. `revision` is a hub id's branch, tag or
+    commit.
     """
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, revision=revision)
     if checkpoint.is_quantized:
         raise CheckpointError(f"{checkpoint.folder.name} is quantized already")
     readers = {layer: MoEReader(checkpoint, layer) for layer in checkpoint.moe_layers()}

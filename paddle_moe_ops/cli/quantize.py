@@ -15,6 +15,7 @@ from paddle_moe_ops.cli.text import size
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SRC", help="a folder or a Hugging Face id")
     parser.add_argument("destination", metavar="DST", help="a new or empty folder")
+    parser.add_argument("--revision", help="a Hugging Face id's branch, tag or commit")
     parser.add_argument("--device", default="cpu", help="where to compute, such as gpu:0")
 
 
@@ -31,7 +32,9 @@ def run(options: Namespace) -> int:
     for request in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(request) != signal.SIG_IGN:
             signal.signal(request, signal.default_int_handler)
-    reports = quantize_checkpoint(options.source, options.destination, progress=True)
+    reports = quantize_checkpoint(
+        options.source, options.destination, revision=options.revision, progress=True
+    )
 
     print(f"{'layer':>5} {'before':>11} {'after':>11} {'error':>7}")
     for layer, r in reports.items():

@@ -18,6 +18,7 @@ from paddle_moe_ops._weights.sharding import Sharding
 from paddle_moe_ops._weights.store import Weights
 from paddle_moe_ops._weights.submodules import require_widths
 from paddle_moe_ops.checkpoint import Checkpoint, MoEConfig
+from paddle_moe_ops.checkpoint.checkpoint import as_checkpoint
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel
@@ -143,6 +144,7 @@ class NVFP4MoE(PackedLayer):
         folder_or_hub_id: str | os.PathLike[str] | Checkpoint,
         layer: int,
         *,
+        revision: str | None = None,
         precision: str = "w4a16",
         tp_group: Any = None,
         ep_group: Any = None,
@@ -152,11 +154,11 @@ class NVFP4MoE(PackedLayer):
         The checkpoint may be ModelOpt's or compressed-tensors' NVFP4, or have no quantized weight
         at all: then its experts are quantized here. What an NVFP4 checkpoint left as floats runs
         as it is stored. To load many layers, pass one `Checkpoint`, whose index is then read once.
+        `revision` is a hub id's branch, tag or commit.
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
-        source = folder_or_hub_id
-        reader = MoEReader(source if isinstance(source, Checkpoint) else Checkpoint(source), layer)
+        reader = MoEReader(as_checkpoint(folder_or_hub_id, revision), layer)
         config = asdict(replace(reader.config, unquantized=reader.unquantized()))
         block = cls(**config, precision=precision, tp_group=tp_group, ep_group=ep_group)
         block._load(reader)

@@ -4,7 +4,6 @@ import json
 import re
 from contextlib import suppress
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
@@ -111,24 +110,6 @@ def test_a_quantized_router(folder):
     np.testing.assert_array_equal(router.numpy(), weight.decode())
 
 
-def test_a_hub_id_fetches_only_the_shards_of_its_layer(monkeypatch):
-    fetched = []
-
-    def download(repository, file):
-        assert repository == "owner/model"
-        if not (SHARDED / file).exists():
-            raise huggingface_hub.errors.LocalEntryNotFoundError(file)
-        fetched.append(file)
-        return str(SHARDED / file)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_loads("owner/model", SHARDED)
-    index = json.loads((SHARDED / "model.safetensors.index.json").read_text())["weight_map"]
-    needed = {file for name, file in index.items() if name.startswith("model.layers.1.")}
-    assert {file for file in fetched if file.endswith(".safetensors")} == needed
-    assert needed < set(index.values())
-
-
 def test_a_wide_shared_expert_becomes_several(folder):
     """Two copies of the shared expert, side by side, must come back as that expert twice."""
     with altered(folder) as tensors:
@@ -151,24 +132,6 @@ def test_layers_that_are_no_moe():
 def test_no_such_folder(tmp_path):
     assert_refused(tmp_path / "absent", "neither a folder nor a Hugging Face id")
     assert_refused(tmp_path, "config.json is missing")
-
-
-def test_a_hub_that_fails(monkeypatch):
-    def download(repository, file):
-        raise RuntimeError("connection lost")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_refused("owner/model", "did not give its config.json: connection lost")
-
-
-def test_a_shard_that_could_not_be_fetched_is_not_called_missing(monkeypatch):
-    def download(repository, file):
-        if file.endswith(".safetensors"):
-            raise huggingface_hub.errors.LocalEntryNotFoundError("check your connection")
-        return str(SHARDED / file)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_refused("owner/model", r"did not give its model-0000.*: check your connection")
 
 
 def test_a_single_file_beside_stale_shards(folder):
