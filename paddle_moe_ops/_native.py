@@ -11,6 +11,7 @@ import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from paddle_moe_ops import _build
+from paddle_moe_ops._autograd import is_recording, refuse_gradient
 
 _built = _build.build()
 
@@ -36,12 +37,20 @@ LAYOUT_VERSION: int = _module.LAYOUT_VERSION
 Memory = _module.Memory
 HAS_CUDA = _built.has_cuda
 
-
-def _is_plain(tensor: paddle.Tensor | None) -> bool:
-    """Whether a direct entry can take it. Only the registry traces, and makes inputs dense."""
-    return tensor is None or (
-        isinstance(tensor, paddle.Tensor) and tensor.is_contiguous() and tensor._is_initialized()
-    )
+# `backward` raises at the float results of every other operator. These handle memory and weights,
+# or see to their own gradients.
+_OUTSIDE_AUTOGRAD = frozenset(
+    {
+        "copy",
+        "empty_like",
+        "empty_rows",
+        "global_scale",
+        "partial_rope",
+        "partial_rope_inplace",
+        "view",
+    }
+)
+_FLOATS = (paddle.bfloat16, paddle.float16, paddle.float32)
 
 
 def call(
@@ -51,12 +60,18 @@ def call(
 
     Only the tensors named in `optional` may be None.
     """
-    direct = getattr(_module, op, None)
+    direct, has_history = getattr(_module, op, None), False
     for name, tensor in tensors.items():
-        if (tensor is None and name not in optional) or not _is_plain(tensor):
-            require_tensor(name, tensor)
-            _refuse_if_dropped(name, tensors, optional)
-            direct = None
+        if isinstance(tensor, paddle.Tensor):
+            has_history = has_history or not tensor.stop_gradient
+            if tensor.is_contiguous() and tensor._is_initialized():
+                continue
+        elif tensor is None and name in optional:
+            continue
+        # Only the registry traces, and makes inputs dense.
+        require_tensor(name, tensor)
+        _refuse_if_dropped(name, tensors, optional)
+        direct = None
     try:
         run = direct or partial(_run_registered, f"moe_ops_{op}")
         outputs: list[paddle.Tensor] = run(*tensors.values(), *rest)
@@ -70,6 +85,8 @@ def call(
         if "ResourceExhausted" in str(error):  # Paddle translates it only for its own entries
             raise MemoryError(str(error)) from None
         raise
+    if has_history and op not in _OUTSIDE_AUTOGRAD and is_recording():
+        refuse_gradient(op, [out for out in outputs if out.dtype in _FLOATS], tensors.values())
     return outputs
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe_ops import _native
+from paddle_moe_ops._autograd import refuse_gradient
 from paddle_moe_ops.compat import layouts
 from paddle_moe_ops.compat.layouts import Layout, Operand
 from paddle_moe_ops.compat.packs import pack_of
@@ -55,8 +56,12 @@ def _quantize(
     return Operand(*_native.call("quantize_rows", tensors, silu_and_mul, True, True))
 
 
-def _as_views(q: Operand) -> tuple[Tensor, Tensor]:
+def _quantize_to_views(
+    a: Tensor, mask: Tensor, a_global_sf: Tensor, silu_and_mul: bool
+) -> tuple[Tensor, Tensor]:
+    q = _quantize(("a", "mask", "a_global_sf"), a, mask, a_global_sf, silu_and_mul)
     codes = layouts.expert_last(q.codes.shape).view(q.codes)
+    refuse_gradient("FlashInfer's quantizers", [codes], [a])
     return codes, layouts.tiled(q.scales.shape).view(q.scales, float8=True)
 
 
@@ -105,14 +110,14 @@ def scaled_fp4_grouped_quantize(
         `[32, 4, ceil(m / 128), 4, ceil(k / 64), l]`. Those are float8_e4m3fn, or uint8 on a Paddle
         without it.
     """
-    return _as_views(_quantize(("a", "mask", "a_global_sf"), a, mask, a_global_sf, False))
+    return _quantize_to_views(a, mask, a_global_sf, False)
 
 
 def silu_and_mul_scaled_nvfp4_experts_quantize(
     a: Tensor, mask: Tensor, a_global_sf: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`scaled_fp4_grouped_quantize` of `silu(gate) * up`, where `a` is `[l, m, 2k]`, gate first."""
-    return _as_views(_quantize(("a", "mask", "a_global_sf"), a, mask, a_global_sf, True))
+    return _quantize_to_views(a, mask, a_global_sf, True)
 
 
 def grouped_gemm_nt_masked(
@@ -163,6 +168,7 @@ def grouped_gemm_nt_masked(
             raise TypeError(f"grouped_gemm_nt_masked does not support the option {name}")
     x = Operand.of(("lhs[0]", "lhs[1]"), *_pair("lhs", lhs), last=True)
     _multiply(x, ("rhs[0]", "rhs[1]", "alpha"), _pair("rhs", rhs), alpha, masked_m, out)
+    refuse_gradient("grouped_gemm_nt_masked", [out], [lhs[0]])
 
 
 def flashinfer_cutedsl_moe_masked(
@@ -215,4 +221,6 @@ def flashinfer_cutedsl_moe_masked(
     if down_start_event is not None:
         down_start_event.record()
     names = ("w2", "w2_blockscale", "w2_alpha")
-    return _multiply(x, names, (w2, w2_blockscale), w2_alpha, masked_m)
+    out = _multiply(x, names, (w2, w2_blockscale), w2_alpha, masked_m)
+    refuse_gradient("flashinfer_cutedsl_moe_masked", [out], [values])
+    return out

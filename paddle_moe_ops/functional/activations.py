@@ -3,6 +3,7 @@
 from paddle import Tensor
 
 from paddle_moe_ops import _native
+from paddle_moe_ops._autograd import refuse_gradient
 from paddle_moe_ops.functional._arguments import as_int
 from paddle_moe_ops.functional.quantize import NVFP4Tensor
 
@@ -23,6 +24,7 @@ def nvfp4_quantize_activations(
     codes, scales = _native.call(
         "quantize_rows", tensors, bool(silu_and_mul), False, False, optional=("masked_m",)
     )
+    refuse_gradient("nvfp4_quantize_activations", [codes], [x])
     return NVFP4Tensor(codes, scales, global_scale)
 
 

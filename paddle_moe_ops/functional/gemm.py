@@ -28,7 +28,7 @@ def _gemm(
         rows, result = {"x": x, "x.scales": None, "x.global_scale": None}, ""
     else:
         raise ValueError(f"dtype must be None unless x is an NVFP4Tensor, but is {dtype}")
-    return _native.call(
+    out = _native.call(
         "gemm",
         {**rows, _COUNTS[grouping]: counts, "bias": bias},
         weight._units,
@@ -40,6 +40,7 @@ def _gemm(
         result,
         optional=("x.scales", "x.global_scale", "counts", "bias"),
     )[0]
+    return x._passed_to(out) if isinstance(x, NVFP4Tensor) else out
 
 
 def nvfp4_linear(

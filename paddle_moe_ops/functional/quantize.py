@@ -4,9 +4,11 @@ import numbers
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from paddle_moe_ops import _native
+from paddle_moe_ops._autograd import refuse_gradient, wants_gradient
 from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.functional._arguments import dtype_name, require_dtype, require_type
 
@@ -23,6 +25,9 @@ class NVFP4Tensor:
     codes: Tensor
     scales: Tensor
     global_scale: Tensor
+    # Stands for the source in autograd's graph, if that wanted a gradient. The three tensors stay
+    # leaves: they may become a model's buffers, and Paddle can copy no other kind.
+    _history: Tensor | None = None
 
     def __init__(self, codes: Tensor, scales: Tensor, global_scale: Tensor) -> None:
         require_dtype("codes", codes, ("uint8",))
@@ -50,6 +55,21 @@ class NVFP4Tensor:
         """`[..., N, K]`, in elements."""
         return [*self.codes.shape[:-1], 2 * self.codes.shape[-1]]
 
+    def _made_from(self, source: Tensor) -> "NVFP4Tensor":
+        if wants_gradient(source):
+            self._history = paddle.to_tensor(np.zeros(1, np.float32), place=paddle.CPUPlace())
+            refuse_gradient("nvfp4_quantize", [self._history], [source])
+        return self
+
+    def _passed_to(self, result: Tensor) -> Tensor:
+        """Makes `backward` through `result` raise, if the source wanted a gradient."""
+        if self._history is not None:
+            refuse_gradient("nvfp4_quantize", [result], [result, self._history])
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_history"}
+
     def __repr__(self) -> str:
         return f"NVFP4Tensor(shape={self.shape}, place={self.codes.place})"
 
@@ -67,7 +87,7 @@ def nvfp4_quantize(x: Tensor, *, global_scale: Tensor | float | None = None) -> 
     if global_scale is None or isinstance(global_scale, numbers.Real):
         scale = _native.call("global_scale", {"x": x}, _given_scale(global_scale))[0]
     codes, scales = _native.call("quantize", {"x": x, "global_scale": scale})
-    return NVFP4Tensor(codes, scales, scale)
+    return NVFP4Tensor(codes, scales, scale)._made_from(x)
 
 
 def _given_scale(value: Any) -> float:
@@ -84,4 +104,4 @@ def nvfp4_dequantize(q: NVFP4Tensor, dtype: Any = "float32") -> Tensor:
     """Decode `q` to float32, bfloat16 or float16 `[..., N, K]`."""
     require_type("q", q, NVFP4Tensor)
     tensors = {"codes": q.codes, "scales": q.scales, "global_scale": q.global_scale}
-    return _native.call("dequantize", tensors, dtype_name(dtype))[0]
+    return q._passed_to(_native.call("dequantize", tensors, dtype_name(dtype))[0])

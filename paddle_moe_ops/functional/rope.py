@@ -2,9 +2,11 @@
 
 import paddle
 from paddle import Tensor
+from paddle.base.framework import EagerParamBase
 
 from paddle_moe_ops import _native
-from paddle_moe_ops.functional._arguments import as_int, require_type
+from paddle_moe_ops._autograd import backward_must_raise, refuse_gradient, wants_gradient
+from paddle_moe_ops.functional._arguments import as_int, dtype_name, require_type
 
 _FILL_THE_ROW = -1
 
@@ -13,14 +15,22 @@ def fused_partial_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate the last P channels of each head, as Paddle's operator of this name does.
 
     They are read as adjacent pairs and written as two halves. Each product and each sum is rounded
-    to the dtype of `x`, which alone gets a gradient.
+    to the dtype of `x`, which alone gets a gradient: `backward` raises if a table is being learned.
 
     Args:
         x: bfloat16, float16 or float32 `[B, S, H, D]`.
         cos: `[1, S, 1, P]`, in the dtype of `x`: an entry for each rotary channel of the result.
         sin: the same.
     """
-    return _native.call("partial_rope", {"x": x, "cos": cos, "sin": sin})[0]
+    out = _native.call("partial_rope", {"x": x, "cos": cos, "sin": sin})[0]
+    if _is_learned(cos) or _is_learned(sin):
+        refuse_gradient("the tables of fused_partial_rope", [out], [out, cos, sin])
+    return out
+
+
+def _is_learned(table: Tensor) -> bool:
+    """Paddle's operator lets a plain leaf ask for a gradient, and leaves its `grad` None."""
+    return wants_gradient(table) and (isinstance(table, EagerParamBase) or not table.is_leaf)
 
 
 def fused_partial_rope_(
@@ -56,7 +66,8 @@ def fused_partial_rope_(
             "interleaved_to_halves" reads the second way and writes the first.
         start: the column where the first head begins.
         num_heads: by default, the heads fill the row from `start` on.
-        key: more heads for the same tokens, in the dtype of `x`. It may be `x` itself.
+        key: more heads for the same tokens, in the dtype of `x`. It may be `x` itself, or
+            have no columns.
         key_start: as `start`, for `key`.
         key_num_heads: as `num_heads`, for `key`.
         key_head_dim: `head_dim` by default.
@@ -76,6 +87,7 @@ def fused_partial_rope_(
         )
     elif (key_start, key_num_heads, key_head_dim, key_rotary_offset) != (0, None, None, None):
         raise ValueError("the key_* arguments describe key, but key is None")
+    key = _unless_it_has_no_columns(key, key_layout, x, position_ids)
     results = _native.call(
         "partial_rope_inplace",
         {"x": x, "key": key, "position_ids": position_ids, "cos_sin_cache": cos_sin_cache},
@@ -88,6 +100,33 @@ def fused_partial_rope_(
         _rebind(x, results[0])
         if key is not None:
             _rebind(key, results[1])
+    elif not cos_sin_cache.stop_gradient:
+        rotated = [t for t in (x, key) if t is not None and t.stop_gradient]
+        refuse_gradient("fused_partial_rope_", rotated, [cos_sin_cache])
+
+
+@paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+def _unless_it_has_no_columns(
+    key: Tensor | None, layout: list[int], x: Tensor, position_ids: Tensor
+) -> Tensor | None:
+    """Such a key is checked here and left out, since Paddle's registry would take it for None."""
+    if key is None or 0 not in key.shape:
+        return key
+    _native.require_tensor("position_ids", position_ids)
+    shape, tokens = list(key.shape), list(position_ids.shape)
+    if 0 not in shape[len(tokens) :]:
+        return key
+    if key.dtype != x.dtype:
+        raise TypeError(f"key must be {dtype_name(x.dtype)}, but is {dtype_name(key.dtype)}")
+    # A static graph has -1 for a size that it does not know.
+    if any(-1 != rows != wanted != -1 for rows, wanted in zip(shape, tokens, strict=False)):
+        raise ValueError(
+            f"key must have a row for each of position_ids {tokens}, but has shape {shape}"
+        )
+    for name, value in zip(("key_start", "key_num_heads"), layout, strict=False):
+        if value != 0 and (name, value) != ("key_num_heads", _FILL_THE_ROW):
+            raise ValueError(f"{name} must be 0, since key has no columns, but is {value}")
+    return None
 
 
 def _layout(
@@ -121,7 +160,8 @@ def _require_writable(name: str, tensor: Tensor) -> None:
             f"{name} must be contiguous, but is a strided view, of which Paddle would rotate a "
             "copy: pass the whole tensor, and say where its heads are"
         )
-    if not tensor.stop_gradient and paddle.is_grad_enabled():
+    # The result of one of our layers passes, so that a model need not run under no_grad.
+    if not tensor.stop_gradient and paddle.is_grad_enabled() and not backward_must_raise(tensor):
         raise ValueError(
             f"{name} needs a gradient, but fused_partial_rope_ has none: call it under "
             "paddle.no_grad(), or use fused_partial_rope"

@@ -141,6 +141,19 @@ def test_nothing_to_do(device):
     assert_same_bits(rotated(x, positions, cache[:0], head_dim=32), x)
 
 
+@pytest.mark.parametrize("shape", [(3, 0), (3, 0, 32)], ids=str)
+@pytest.mark.parametrize("name", ["x", "key"])
+def test_one_of_the_two_has_no_heads(device, name, shape):
+    """As on a rank that holds no head of its kind."""
+    x, positions, cache = problem(3, 64, 16)
+    full, empty = tensor(x, "bfloat16"), tensor(np.zeros(shape), "bfloat16")
+    tensors = {"x": full, "key": full, name: empty}
+    F.fused_partial_rope_(
+        position_ids=tensor(positions), cos_sin_cache=tensor(cache), head_dim=32, **tensors
+    )
+    assert_same_bits(floats(full), reference.serving(x, positions, cache, "bfloat16", head_dim=32))
+
+
 def test_the_most_tokens(device):
     x, positions, cache = problem(131072, 8, 8)
     a, b, cos, sin = *np.split(x, 2, -1), *np.split(cache[positions], 2, -1)
@@ -253,12 +266,16 @@ VALUE_ERRORS = {
     "num_heads must be 0 to 3, .* but is 4": lambda: rope(start=4, num_heads=4),
     "num_heads must not be negative, but is -1": lambda: rope(num_heads=-1),
     "order must be 'neox', .* but is 'gptj'": lambda: rope(order="gptj"),
+    r"key must have a row for each .* has shape \[4, 0\]": lambda: rope(key=ones(4, 0)),
+    "key_num_heads must be 0, .* but is 1": lambda: rope(key=ones(3, 0), key_num_heads=1),
+    "key_start must be 0, .* but is -1": lambda: rope(key=ones(3, 0), key_start=-1),
     "key is None": lambda: rope(key_start=16),
     "key must not overlap": lambda: rope(x := ones(3, 64), num_heads=3, key=x, key_start=32),
 }
 TYPE_ERRORS = {
     "x must be bfloat16 or float16 or float32, but is int32": lambda: rope(ones(3, 64, dtype="i")),
     "key must be float32, but is float16": lambda: rope(key=ones(3, 16, dtype="e")),
+    "key must be float32, but is float64": lambda: rope(key=ones(3, 0, dtype="d")),
     "position_ids must be int32 or int64, but is float32": lambda: rope(position_ids=ones(3)),
     "cos_sin_cache must be float32 or .* but is float16": lambda: rope(
         cos_sin_cache=ones(5, 8, dtype="e")

@@ -61,6 +61,16 @@ def test_in_place_on_the_callers_tensor(cpu):
     assert_same_bits(floats(x), reference.serving(X, POSITIONS, CACHE, "float32", head_dim=32))
 
 
+def test_a_key_of_no_heads(cpu):
+    def rotate(x, positions, key, cache):
+        F.fused_partial_rope_(x, positions, cache, head_dim=32, key=key)
+
+    specs = [*SPECS, InputSpec([None, 0], "float32"), InputSpec(CACHE.shape, "float32")]
+    x, *rest = map(tensor, (X, POSITIONS, X[:, :0], CACHE))
+    paddle.jit.to_static(rotate, input_spec=specs, full_graph=True)(x, *rest)
+    assert_same_bits(floats(x), reference.serving(X, POSITIONS, CACHE, "float32", head_dim=32))
+
+
 def test_a_slice_is_refused(cpu):
     def rotate(x, positions, cache):
         F.fused_partial_rope_(x[:, 32:], positions, cache, head_dim=32)

@@ -18,6 +18,7 @@ IMPORT_ORDER = [
     "_format",
     "_build",
     "_needs_paddle",
+    "_autograd",
     "_native",
     "functional",
     "compat",
