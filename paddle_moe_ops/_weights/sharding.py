@@ -20,6 +20,18 @@ class Sharding(NamedTuple):
     experts: range  # of the routed ones. Every rank holds the shared experts
     channels: range  # of each expert's intermediate ones
 
+    def bounds(self) -> NDArray[np.int64]:
+        """As a state dict holds it: the start and the stop of the experts, and of the channels."""
+        return np.array([[run.start, run.stop] for run in self], np.int64)
+
+    def require_own(self, bounds: NDArray[np.int64]) -> None:
+        """Ranks' shares have the same shapes, so nothing else tells their states apart."""
+        if not np.array_equal(bounds, self.bounds()):
+            raise ValueError(
+                f"the state dict is another rank's: its sharding has {_in_words(bounds)}, but this "
+                f"rank holds {_in_words(self.bounds())}"
+            )
+
     def shared_channels(self, count: int) -> range:
         """The channels of a shared MLP that is `count` experts wide, if it is kept in one piece."""
         return range(count * self.channels.start, count * self.channels.stop)
@@ -30,3 +42,8 @@ class Sharding(NamedTuple):
             return bias[:, self.channels.start : self.channels.stop]
         # The ranks' outputs are added up, so only the first may add the bias.
         return bias if self.channels.start == 0 else np.zeros_like(bias)
+
+
+def _in_words(bounds: NDArray[np.int64]) -> str:
+    experts, channels = (f"{start} to {stop - 1}" for start, stop in bounds.reshape(2, 2).tolist())
+    return f"experts {experts} and channels {channels}"

@@ -20,6 +20,7 @@ from paddle import Tensor
 
 from paddle_moe_ops._arrays import from_paddle
 from paddle_moe_ops._weights.entries import (
+    INPUT_SCALE,
     SCALES,
     WEIGHT,
     DroppedCodes,
@@ -49,6 +50,13 @@ def eagerly() -> AbstractContextManager[None]:
     return nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
 
 
+def no_input_scale(keys: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"precision 'w4a4' needs activation scales, but the layer's weights came without "
+        f"{' or '.join(keys)}: load those too, or use 'w4a16' for a weight-only state dict"
+    )
+
+
 def _on_host(value: Value) -> NDArray[Any]:
     return value if isinstance(value, np.ndarray) else from_paddle(value.numpy())
 
@@ -76,14 +84,30 @@ class WeightStore:
         self._packed: Weights = {}
         self._dropped: dict[str, DroppedCodes] = {}  # by the prefix of a packed matrix
         self._in_use: set[str] = set()  # the submodules whose addresses a graph may hold
+        self._is_ready = False  # whether nothing has changed since `weights` last checked
 
     # ---- Reading
 
     def weights(self) -> Weights:
         """For a forward pass. The first call packs whatever is incomplete, with blanks."""
-        if len(self._in_use) < len(self._submodules):
+        if not self._is_ready:
             self._hand_out()
         return self._packed
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a captured graph or a traced program may hold any of the weights."""
+        return bool(self._in_use)
+
+    def awaited_input_scales(self) -> list[str]:
+        """Those that are missing though their weights came. No blank can stand in for them."""
+        return [
+            key
+            for key in self.entries
+            if key.endswith(INPUT_SCALE)
+            and key in self._missing
+            and not self.is_missing(key.removesuffix(INPUT_SCALE) + WEIGHT)
+        ]
 
     def is_missing(self, key: str, rows: Sequence[int] | None = None) -> bool:
         """Whether any of an entry, or of these rows of it, was never loaded."""
@@ -127,6 +151,7 @@ class WeightStore:
             shape = entry.shape if rows is None else (len(rows), *entry.shape[1:])
             value = entry._replace(shape=shape).checked(key, value)
         with self._lock, eagerly():
+            self._is_ready = False
             if name in self._packed:
                 self._overwrite(key, _on_host(value), rows)
             else:
@@ -147,6 +172,7 @@ class WeightStore:
     def restore(self, key: str, snapshot: Snapshot) -> None:
         value, missing = snapshot
         with self._lock:
+            self._is_ready = False
             if value is not None or self._owner[key] in self._packed:
                 self.put(key, self.entries[key].blank() if value is None else value)
             else:
@@ -174,22 +200,25 @@ class WeightStore:
             copies = [tensor._copy_to(place, True) for tensor in tensors]
             for tensor, copy in zip(tensors, copies, strict=True):
                 copy._share_underline_tensor_to(tensor)
-            self._anchor, self._in_use = anchor, set()
+            self._anchor, self._in_use, self._is_ready = anchor, set(), False
 
-    # ---- Copies and pickles hold the checkpoint layout, since the packed one may change.
+    # ---- For copies and pickles: the checkpoint layout, since the packed one may change.
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {key: self.snapshot(key) for key in self.entries}
-        return {"submodules": self._submodules, "anchor": self._anchor, "state": state}
+    def dump(self) -> tuple[Tensor, dict[str, tuple[Any, ...]]]:
+        """A tensor that marks the device, and each entry's `Snapshot` as a plain tuple."""
+        with self._lock:
+            return self._anchor, {key: tuple(self.snapshot(key)) for key in self.entries}
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        WeightStore.__init__(self, saved["submodules"], saved["anchor"].place)
-        state: dict[str, Snapshot] = saved["state"]
-        for key, (value, _) in state.items():
-            if value is not None:
+    def undump(self, anchor: Tensor, snapshots: dict[str, tuple[Any, ...]]) -> None:
+        """Into a new store."""
+        self._anchor = anchor
+        for key in self.entries:
+            if (value := snapshots[key][0]) is not None:
                 self.put(key, value)
         # Only now, so that what was packed is packed again, with all of its values.
-        self._missing = {key: rows for key, (_, rows) in state.items() if rows is not None}
+        self._missing = {
+            key: rows.copy() for key, (_, rows) in snapshots.items() if rows is not None
+        }
 
     # ---- Until a submodule is packed
 
@@ -214,8 +243,10 @@ class WeightStore:
     @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
     def _hand_out(self) -> None:
         with self._lock, eagerly():
+            if awaited := self.awaited_input_scales():
+                raise no_input_scale(awaited)
             self._pack_all(complete_only=False)
-            self._in_use = set(self._submodules)
+            self._in_use, self._is_ready = set(self._submodules), True
 
     def _pack_all(self, *, complete_only: bool) -> None:
         for name, keys in self._keys.items():

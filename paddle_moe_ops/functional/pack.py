@@ -1,8 +1,10 @@
 """Weights repacked for the kernels. The layout is private, and may change with any release."""
 
 import math
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -12,6 +14,8 @@ from paddle_moe_ops.functional._arguments import require_type
 from paddle_moe_ops.functional._inplace import Write, clone, upload
 from paddle_moe_ops.functional._update import require_beside
 from paddle_moe_ops.functional.quantize import NVFP4Tensor
+
+_FIRST_LAYOUT = 1  # that of release 0.1.0, whose pickles hold it and do not say so
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,6 +74,22 @@ class PackedWeight:
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         scales = tuple(map(change, self._global_scales))
         return replace(self, _units=change(self._units), _global_scales=scales)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The checkpoint layout, which every release can pack."""
+        matrices = map(self._unpack, range(len(self._global_scales)))
+        return {"matrices": [(q.codes, q.scales, q.global_scale) for q in matrices]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "matrices" in state:
+            matrices = enumerate(state["matrices"])
+            state = vars(_pack(**{f"matrix {i}": NVFP4Tensor(*q) for i, q in matrices}))
+        elif _native.LAYOUT_VERSION != _FIRST_LAYOUT:
+            raise pickle.UnpicklingError(
+                "these weights were pickled by paddle_moe_ops 0.1.0, in a layout that has changed: "
+                "unpack them with that release, and pack them again"
+            )
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return f"PackedWeight(shape={self.shape}, place={self._units.place})"

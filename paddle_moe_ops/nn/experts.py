@@ -1,5 +1,7 @@
 """Routed experts alone, for a block that has a router of its own."""
 
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
@@ -18,6 +20,8 @@ class NVFP4Experts(PackedLayer):
         num_experts: E.
         precision: as for `NVFP4MoE`.
     """
+
+    _REBUILT = (*PackedLayer._REBUILT, "_experts")
 
     def __init__(
         self,
@@ -55,3 +59,10 @@ class NVFP4Experts(PackedLayer):
             f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
             f"num_experts={self.num_experts}, precision={self.precision}"
         )
+
+    def _settings(self) -> dict[str, Any]:
+        names = "hidden_size", "intermediate_size", "num_experts", "precision"
+        return {name: getattr(self, name) for name in names}
+
+    def _rebuild(self, settings: dict[str, Any], attributes: dict[str, Any]) -> None:
+        NVFP4Experts.__init__(self, **settings)

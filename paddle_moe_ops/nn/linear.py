@@ -1,5 +1,7 @@
 """A dense layer with NVFP4 weights."""
 
+from typing import Any
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -27,6 +29,8 @@ class NVFP4Linear(PackedLayer):
         precision: "w4a16", or "w4a4", which rounds the input to NVFP4 with the state's
             `input_scale`.
     """
+
+    _REBUILT = (*PackedLayer._REBUILT, "_linear")
 
     def __init__(
         self, in_features: int, out_features: int, *, bias: bool = True, precision: str = "w4a16"
@@ -72,3 +76,10 @@ class NVFP4Linear(PackedLayer):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self._linear.bias}, precision={self.precision}"
         )
+
+    def _settings(self) -> dict[str, Any]:
+        sizes = {"in_features": self.in_features, "out_features": self.out_features}
+        return sizes | {"bias": self._linear.bias, "precision": self.precision}
+
+    def _rebuild(self, settings: dict[str, Any], attributes: dict[str, Any]) -> None:
+        NVFP4Linear.__init__(self, **settings)

@@ -63,6 +63,7 @@ class NVFP4MoE(PackedLayer):
 
     config: MoEConfig
     precision: str
+    _REBUILT = (*PackedLayer._REBUILT, "config", "_block", "_sharding")
 
     def __init__(
         self,
@@ -130,7 +131,8 @@ class NVFP4MoE(PackedLayer):
             channels=tp.share if tp else range(intermediate_size),
         )
         block = submodules_of(config, sharding, is_w4a4(precision))
-        super().__init__(block.named())
+        is_whole = sharding == (range(num_experts), range(intermediate_size))
+        super().__init__(block.named(), None if is_whole else sharding)
         self.config, self.precision = config, precision
         self._block, self._sharding, self._tp, self._ep = block, sharding, tp, ep
         # Routing no tokens has the operator check the routing options now, not at the first call.
@@ -205,6 +207,13 @@ class NVFP4MoE(PackedLayer):
         block = cls(**weights.sizes, top_k=top_k, **options)
         block._load(weights)
         return block
+
+    def _settings(self) -> dict[str, Any]:
+        return asdict(self.config) | {"precision": self.precision}
+
+    def _rebuild(self, settings: dict[str, Any], attributes: dict[str, Any]) -> None:
+        tp, ep = attributes["_tp"], attributes["_ep"]
+        NVFP4MoE.__init__(self, **settings, tp_group=tp and tp.group, ep_group=ep and ep.group)
 
     @property
     def experts(self) -> F.PackedExperts | FloatExperts:

@@ -1,20 +1,18 @@
 """Presents a store of packed weights to Paddle as a layer's state."""
 
-import inspect
+import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import paddle
-from paddle import Tensor
 
-from paddle_moe_ops._arrays import for_paddle
-from paddle_moe_ops._weights.entries import host_copy
-from paddle_moe_ops._weights.store import WeightStore, eagerly
+from paddle_moe_ops._weights.sharding import Sharding
+from paddle_moe_ops._weights.store import WeightStore
 from paddle_moe_ops._weights.submodules import Submodule
-from paddle_moe_ops._weights.transaction import Transaction
-from paddle_moe_ops.functional._inplace import as_parameter
+from paddle_moe_ops.nn._state_dict import host_entries, keys_being_loaded, load_targets
+
+_PICKLE_VERSION = 1
 
 
 class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
@@ -22,11 +20,18 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
 
     A parent layer calls neither `state_dict` nor `set_state_dict` on its children. For both, and
     for `paddle.jit.save`, it calls `_state_dict_impl`, so that is where the store is hooked in.
+
+    Args:
+        submodules: by name, in the order of the state dict.
+        share: this rank's, if other ranks hold the rest of the weights.
     """
 
-    def __init__(self, submodules: Mapping[str, Submodule]) -> None:
+    # The attributes that `_rebuild` makes anew. Their classes may change, so no pickle holds them.
+    _REBUILT: tuple[str, ...] = ("_store", "_share")
+
+    def __init__(self, submodules: Mapping[str, Submodule], share: Sharding | None = None) -> None:
         super().__init__()
-        self._store = WeightStore(submodules)
+        self._store, self._share = WeightStore(submodules), share
 
     def _state_dict_impl(
         self,
@@ -39,18 +44,19 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
         **kwargs: Any,
     ) -> Any:
         entries: Mapping[str, Any]
+        prefix = structured_name_prefix
         if include_non_persistable_buffer:  # `paddle.jit.save`, whose program holds these tensors
             entries = {f"packed.{index}": t for index, t in enumerate(self._store.tensors())}
-        elif not use_hook and _is_inside_set_state_dict():
-            entries = _load_targets(self._store)
+        elif not use_hook and (given := keys_being_loaded()) is not None:
+            entries = load_targets(self._store, self._share, lambda key: prefix + key in given)
         else:
-            entries = {key: _host_entry(self._store, key) for key in self._store.entries}
+            entries = host_entries(self._store, self._share)
         destination = OrderedDict() if destination is None else destination
-        destination.update({structured_name_prefix + key: value for key, value in entries.items()})
+        destination.update({prefix + key: value for key, value in entries.items()})
         return super()._state_dict_impl(
             destination,
             include_sublayers,
-            structured_name_prefix,
+            prefix,
             include_non_persistable_buffer,
             use_hook,
             *args,
@@ -62,49 +68,37 @@ class PackedLayer(paddle.nn.Layer):  # type: ignore[misc]
         if device is not None:
             self._store.move(device)
 
+    # ---- Pickles and copies hold the constructor's arguments and the checkpoint layout.
 
-class _LoadTarget(NamedTuple):
-    """All that `set_state_dict` uses of a parameter."""
+    def _settings(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        raise NotImplementedError
 
-    name: str
-    shape: list[int]
-    set_value: Callable[[Any], None]
+    def _rebuild(self, settings: dict[str, Any], attributes: dict[str, Any]) -> None:
+        """Run our constructor, and not that of a user's subclass, whose arguments are unknown."""
+        raise NotImplementedError
 
+    def __copy__(self) -> "PackedLayer":
+        """A shallow copy shares the weights, which it would not by way of `__getstate__`."""
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__)
+        return copy
 
-def _load_targets(store: WeightStore) -> dict[str, _LoadTarget]:
-    """They hold no values, since a parent asks every layer for them, whichever keys it loads."""
-    transaction = Transaction(store)
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": _PICKLE_VERSION,
+            "settings": self._settings(),
+            "weights": self._store.dump(),
+            "attributes": {k: v for k, v in vars(self).items() if k not in self._REBUILT},
+        }
 
-    def set_value(key: str, value: Any) -> None:
-        transaction.put(key, host_copy(value))
-
-    return {
-        key: _LoadTarget("", list(entry.shape), partial(set_value, key))
-        for key, entry in store.entries.items()
-    }
-
-
-def _is_inside_set_state_dict() -> bool:
-    """Only the stack can tell: `state_dict(use_hook=False)` reaches us with the same arguments."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        is_paddles = frame.f_globals.get("__name__") == paddle.nn.Layer.__module__
-        if is_paddles and frame.f_code.co_name == "set_state_dict":
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _host_entry(store: WeightStore, key: str) -> Tensor:
-    """A copy on the host, whose `set_value` also writes to the store."""
-    with eagerly():
-        host = paddle.to_tensor(for_paddle(store.get(key)), place=paddle.CPUPlace())
-        entry = as_parameter(host)  # which, unlike a plain tensor, takes attributes in every Paddle
-
-    def set_value(value: Any) -> None:
-        store.put(key, array := host_copy(value))
-        # `host` shares the entry's memory. Naming the entry here would make a reference cycle.
-        host.get_tensor().set(for_paddle(array), paddle.CPUPlace())
-
-    entry.set_value = set_value
-    return entry
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get("version")) != _PICKLE_VERSION:
+            raise pickle.UnpicklingError(
+                f"this layer was pickled in form {version}, but this release of paddle_moe_ops "
+                f"reads form {_PICKLE_VERSION}: open it with the release that wrote it, save its "
+                "state_dict(), and load that here"
+            )
+        self._rebuild(state["settings"], state["attributes"])
+        self._store.undump(*state["weights"])
+        self.__dict__.update(state["attributes"])

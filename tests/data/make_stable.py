@@ -10,6 +10,7 @@ import argparse
 import importlib
 import inspect
 import json
+import pickle
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -251,6 +252,12 @@ def write_quantized(out):
     np.savez_compressed(out / "quantized.npz", **arrays_of(results))
 
 
+def write_pickles(out):
+    weight = reference.random_weight(np.random.default_rng(0), 16, 32)
+    (out / "pack.pickle").write_bytes(pickle.dumps((tuple(weight), F.pack_weight(nvfp4(weight)))))
+    (out / "layer.pickle").write_bytes(pickle.dumps(nn.NVFP4MoE(16, 16, 2, 1)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "stable")
@@ -262,6 +269,7 @@ def main():
     write_lines(out / "interface.txt", public_interface())
     write_blocks(out)
     write_quantized(out)
+    write_pickles(out)
     operators = {*write_layers(out), *write_functions(out)}
     write_lines(out / "operators.txt", map(signature_of_operator, sorted(operators)))
 

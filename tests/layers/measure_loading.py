@@ -3,6 +3,8 @@
 A peak is that of the whole process. So test_loading.py starts this, and so can you:
 
 PYTHONPATH=.:tests/support python tests/layers/measure_loading.py --device gpu:0
+
+With `--layers 4 32` it times `set_state_dict` through parents of so many blocks instead.
 """
 
 import argparse
@@ -11,6 +13,8 @@ import os
 import tempfile
 import time
 import tracemalloc
+import warnings
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -104,6 +108,25 @@ def measure(folder, device):
     }
 
 
+def measure_parent(folder, layers):
+    """CPU seconds, the best of three, to load new blocks: all in one call, and one in each call."""
+    warnings.filterwarnings("ignore", "Skip loading")
+    source = NVFP4MoE.from_pretrained(folder, 0)
+    state = {key: value.numpy() for key, value in source.state_dict().items()}
+    each = [{f"{index}.{key}": array for key, array in state.items()} for index in range(layers)]
+    whole = {key: array for part in each for key, array in part.items()}
+
+    def load(parts):
+        parent = paddle.nn.LayerList([NVFP4MoE(**asdict(source.config)) for _ in range(layers)])
+        start = time.process_time()
+        for part in parts:
+            parent.set_state_dict(part)
+        return round(time.process_time() - start, 3)
+
+    ways = {"at_once_seconds": [whole], "layer_by_layer_seconds": each}
+    return {"layers": layers} | {way: min(map(load, [parts] * 3)) for way, parts in ways.items()}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
@@ -111,8 +134,11 @@ if __name__ == "__main__":
         "--sizes", nargs=3, type=int, default=[128, 2048, 768], metavar="N", help="E, H and I"
     )
     parser.add_argument("--stacked", action="store_true", help="gpt-oss's layout")
+    parser.add_argument("--layers", nargs="+", type=int, default=[], metavar="N")
     options = parser.parse_args()
     paddle.set_device(options.device)
     with tempfile.TemporaryDirectory() as scratch:
         write_checkpoint(Path(scratch), options.stacked, *options.sizes)
-        print(json.dumps(measure(Path(scratch), options.device)))
+        results = [measure_parent(Path(scratch), layers) for layers in options.layers]
+        for result in results or [measure(Path(scratch), options.device)]:
+            print(json.dumps(result))

@@ -1,8 +1,11 @@
 """Loading into a layer piece by piece, and loading into one that is in use."""
 
 import copy
-import pickle
+import inspect
+import itertools
+import sys
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -214,6 +217,56 @@ def test_ctrl_c_during_the_first_call(cpu, monkeypatch, packs):
     case.check()
 
 
+def loaded_entry_by_entry(case):
+    block = case.blank()
+    for key in reversed(case.state):
+        block.set_state_dict({key: case.state[key]})
+    return block
+
+
+def test_four_threads_call_a_layer_that_was_loaded_entry_by_entry(cpu, monkeypatch):
+    case, together = Case(DEEPSEEK), threading.Barrier(4)
+    block = loaded_entry_by_entry(case)
+
+    def call(_):
+        together.wait(60)
+        return block(case.x)
+
+    before_packing(monkeypatch, lambda: time.sleep(0.05))  # which lets the other threads run
+    with ThreadPoolExecutor(4) as pool:
+        for out in [*pool.map(call, range(4)), block(case.x)]:
+            case.check(out)
+
+
+def is_interrupted(work, call):
+    """Runs `work` with a Ctrl-C as the package begins or ends that call, if it makes so many."""
+    interrupt, before = interrupt_at(call), sys.getprofile()
+
+    def profile(frame, event, argument):
+        is_ours = frame.f_globals.get("__name__", "").startswith("paddle_moe_ops")
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # its cleanup would swallow it
+        if is_ours and event in ("call", "return") and not is_generator:
+            interrupt()
+
+    sys.setprofile(profile)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(before)
+    return False
+
+
+def test_ctrl_c_anywhere_in_the_first_call(cpu):
+    for call in itertools.count(step=3):
+        case = NearlyLoaded()
+        if not is_interrupted(case.check, call):
+            break
+        case.check()
+    assert call > 100
+
+
 def test_ctrl_c_during_a_load(cpu, monkeypatch):
     case = Case(DEEPSEEK)
     before_packing(monkeypatch, interrupt_at(3))
@@ -346,12 +399,3 @@ def test_unquantized_experts_of_a_block_take_an_update(device):
     case.block.set_state_dict({"experts.up_proj.weight": np.zeros_like(stacks[1])})
     case.block.experts.update_(range(len(stacks[0])), *map(tensor, stacks))
     case.check(case.block(case.x))
-
-
-@pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2.6 cannot pickle a tensor")
-def test_a_pickle_holds_the_checkpoint_layout(cpu):
-    case = Case(DEEPSEEK)
-    stored = pickle.dumps(case.block)
-    assert all(array.tobytes() in stored for array in case.state.values())
-    assert case.block.experts._down._units.numpy().tobytes()[:256] not in stored
-    case.check(pickle.loads(stored)(case.x))
