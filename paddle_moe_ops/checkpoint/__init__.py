@@ -4,8 +4,8 @@ Nothing here unpickles a file, and only quantizing and decoding import Paddle.
 """
 
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
-from paddle_moe_ops.checkpoint.config import MoEConfig
 from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.moe_config import MoEConfig
 from paddle_moe_ops.checkpoint.quantize import LayerReport, quantize_checkpoint
 
 __all__ = [

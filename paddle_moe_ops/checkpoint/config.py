@@ -1,51 +1,16 @@
 """What config.json says of a model's MoE blocks."""
 
-import json
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.families import FAMILIES, Family
+from paddle_moe_ops.checkpoint.families import ACTIVATIONS, FAMILIES, Family
+from paddle_moe_ops.checkpoint.moe_config import MoEConfig
+from paddle_moe_ops.checkpoint.settings import require_agreement
 
 T = TypeVar("T", int, float, bool, str)
 
 LATENT_MODULES = ("fc1_latent_proj", "fc2_latent_proj")  # to the routed experts, and back
-# From transformers' names to those of `pack_experts`.
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu2": "relu2",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class MoEConfig:
-    """The arguments of `NVFP4MoE`."""
-
-    hidden_size: int
-    intermediate_size: int
-    num_experts: int
-    top_k: int
-    num_shared_experts: int
-    activation: str
-    scoring: str
-    correction_bias: bool
-    n_group: int
-    topk_group: int
-    renormalize: bool
-    routed_scaling_factor: float
-    shared_gate: bool = False
-    limit: float | None = None
-    gated: bool = True
-    expert_biases: bool = False
-    latent_size: int | None = None
-    router_bias: bool = False
-    weigh_inputs: bool = False
-    unquantized: tuple[str, ...] = ()  # set from a layer's tensors, as config.json does not say
 
 
 class Architecture(NamedTuple):
@@ -69,25 +34,18 @@ def language_model(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def architecture_of(config: dict[str, Any]) -> Architecture:
-    config = language_model(config)
-    named = _value(config, str, "model_type")
+    given = language_model(config)
+    named = _value(given, str, "model_type")
     model_type = named.lower().removesuffix("_text")
     if model_type not in FAMILIES:
         raise CheckpointError(
             f"model_type {named!r} is not supported; these are: {', '.join(FAMILIES)}"
         )
     family = FAMILIES[model_type]
-    assumed = {"scoring_func": family.scoring, "topk_method": "greedy"} | family.assumed
-    for key, only in assumed.items():
-        given = config.get(key)
-        if given is not None and (given.lower() if isinstance(given, str) else given) != only:
-            raise CheckpointError(
-                f"config.json has {key} = {given!r}, but only {json.dumps(only)} is supported"
-            )
-    config = {"hidden_act": "silu"} | family.defaults | config
+    config = {"hidden_act": "silu"} | family.defaults | given
 
     def optional(key: str, otherwise: T) -> T:
-        """A key that the family's own code does not read is ignored here too."""
+        """A key that the family's own code does not read is left to `require_agreement`."""
         if key not in family.defaults or config[key] is None:
             return otherwise
         return _value(config, type(otherwise), key)
@@ -99,9 +57,7 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         shared_width = (
             _width(config, key) if key.endswith("size") else optional(key, 0) * intermediate
         )
-    top_k = _value(config, int, "num_experts_per_tok", "moe_k")
-    if config.get("moe_k") not in (None, top_k):
-        raise CheckpointError("config.json has num_experts_per_tok and moe_k, and they differ")
+    activation, limit = _clamped(config, family.activation or _activation(config))
     reads_norm = "norm_topk_prob" in family.defaults
     is_latent = "moe_latent_size" in family.defaults and config["moe_latent_size"] is not None
     moe = MoEConfig(
@@ -110,9 +66,10 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         num_experts=_value(
             config, int, "n_routed_experts", "moe_num_experts", "num_experts", "num_local_experts"
         ),
-        top_k=top_k,
+        top_k=_value(config, int, "num_experts_per_tok", "moe_k"),
         num_shared_experts=-(-shared_width // intermediate),
-        activation=family.activation or _activation(config),
+        activation=activation,
+        limit=limit,
         scoring=family.scoring,
         correction_bias=family.correction_bias is not None,
         n_group=optional("n_group", 1),
@@ -127,6 +84,7 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         weigh_inputs=family.weighs_input,
     )
     _require_routable(moe)
+    require_agreement(given, model_type, family, moe)
     return Architecture(model_type, family, moe, shared_width)
 
 
@@ -156,11 +114,30 @@ def _width(config: dict[str, Any], *spellings: str) -> int:
 
 def _activation(config: dict[str, Any]) -> str:
     name = _value(config, str, "hidden_act").lower()
-    if name not in _ACTIVATIONS:
+    if name not in ACTIVATIONS:
         raise CheckpointError(
-            f"config.json has hidden_act = {name!r}; these are supported: {', '.join(_ACTIVATIONS)}"
+            f"config.json has hidden_act = {name!r}; these are supported: {', '.join(ACTIVATIONS)}"
         )
-    return _ACTIVATIONS[name]
+    return ACTIVATIONS[name]
+
+
+def _clamped(config: dict[str, Any], activation: str) -> tuple[str, float | None]:
+    """The activation and its limit, under `swiglu_limit`, which means the same in every family."""
+    if config.get("swiglu_limit") is None:
+        return activation, 7.0 if activation == "swigluoai" else None
+    limit = _value(config, float, "swiglu_limit")
+    if activation == "swigluoai":
+        if not limit:
+            raise CheckpointError("config.json has swiglu_limit = 0, but swigluoai always clamps")
+        return activation, limit
+    if not limit:  # DeepSeek's spelling of none
+        return activation, None
+    if activation != "silu":
+        raise CheckpointError(
+            f"config.json has swiglu_limit = {limit:g}, but only SwiGLU can be clamped, "
+            f"and the activation is {activation}"
+        )
+    return "clamped_swiglu", limit
 
 
 def _require_routable(c: MoEConfig) -> None:

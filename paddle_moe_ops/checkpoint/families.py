@@ -5,6 +5,15 @@ from typing import Any, Literal, NamedTuple
 
 Role = Literal["gate", "up", "down"]
 PROJECTIONS: dict[Role, str] = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+# From transformers' names to those of `pack_experts`.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
+}
 
 # What stands before a layer's number, alone or inside a multimodal model.
 LAYER_PREFIXES = (
@@ -49,7 +58,7 @@ class Family:
     projections: dict[Role, str] = field(default_factory=PROJECTIONS.copy)
     stacks: Stacks = field(default_factory=Stacks)
     expert_biases: bool = False
-    activation: str | None = None  # if set, config.json's hidden_act is ignored
+    activation: str | None = None  # if set, config.json's hidden_act does not choose it
     shared: Shared | None = None
 
 
@@ -90,7 +99,6 @@ FAMILIES = {
     "ernie4_5_moe": Family(
         "softmax",
         {"moe_num_shared_experts": 2},
-        {"moe_norm_min": 1e-12},
         correction_bias="moe_statics.e_score_correction_bias",
         shared=Shared("shared_experts", "moe_num_shared_experts"),
     ),
@@ -98,7 +106,6 @@ FAMILIES = {
     "minimax_m2": replace(
         _MIXTRAL,
         scoring="sigmoid",
-        assumed={"use_routing_bias": True},
         correction_bias="e_score_correction_bias",
     ),
     "granitemoe": Family(
@@ -110,7 +117,6 @@ FAMILIES = {
     "nemotron_h": replace(
         _grouped(1, 1, 1.0),
         defaults=_grouped(1, 1, 1.0).defaults | {"moe_latent_size": None},
-        assumed={"mlp_hidden_act": "relu2"},
         block="mixer",
         projections={"up": "up_proj", "down": "down_proj"},
         stacks=Stacks("experts.up_proj"),
@@ -119,7 +125,6 @@ FAMILIES = {
     ),
     "gpt_oss": Family(
         "softmax",
-        assumed={"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
         router="router.weight",
         router_bias="router.bias",
         stacks=Stacks(transposed=True, interleaved=True),

@@ -133,6 +133,7 @@ def _print_block(c: MoEConfig) -> None:
         "experts",
         f"{c.num_experts} routed and {c.num_shared_experts} shared, "
         f"H = {c.hidden_size}, I = {c.intermediate_size}, {c.activation}"
+        + (f" with a limit of {c.limit:g}" if c.limit else "")
         + (f", in a latent space of {c.latent_size}" if c.latent_size else ""),
     )
     routing = {

@@ -183,7 +183,7 @@ def test_pickled_weights_are_not_opened(folder):
         ),
         ({"n_routed_experts": 2**30}, "experts.16.gate_proj.weight is missing"),
         ({"hidden_size": 250}, "hidden_size = 250, but NVFP4 needs a positive multiple of 16"),
-        ({"moe_k": 2}, "num_experts_per_tok and moe_k, and they differ"),
+        ({"moe_k": 2}, "moe_k = 2, but .* only 4 is supported"),
         ({"quantization_config": {"group_size": 16}}, "have no quant_algo"),
         ({"n_group": 3}, "2 of 3 groups .* does not fit 16 experts"),
         ({"num_experts_per_tok": 9}, "sends a token to 9 of 8 experts"),

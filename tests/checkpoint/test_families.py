@@ -50,9 +50,13 @@ def widened(values):
     return values.astype("f")
 
 
-def run_in_numpy(reader, x, stored=None):
-    """The block, from what the reader gives. W4A4 takes its scales from the `stored` tensors."""
+def run_in_numpy(reader, x, stored=None, activation=None):
+    """The block, from what the reader gives. W4A4 takes its scales from the `stored` tensors.
+
+    `activation` is a name and a limit, in place of the reader's.
+    """
     c, family = reader.config, reader.family
+    name, *limit = activation or [c.activation]
 
     def multiply(x, weight):
         if stored and isinstance(weight.values, tuple):
@@ -67,7 +71,7 @@ def run_in_numpy(reader, x, stored=None):
 
         up = project(x, "up")
         pair = (project(x, "gate"), up) if "gate" in family.projections else (up, 1)
-        return project(reference.activate(c.activation, *pair), "down")
+        return project(reference.activate(name, *pair, *limit), "down")
 
     logits = x @ widened(reader.router()).T + (reader.router_bias() if family.router_bias else 0)
     bias = reader.correction_bias() if c.correction_bias else 0
@@ -165,6 +169,25 @@ def test_another_activation(cpu, tmp_path, hidden_act, activation):
     block, x = NVFP4MoE.from_pretrained(folder, 0), expected_of("mixtral_modelopt")[1]["x"]
     assert block.config.activation == activation
     assert_close(block(tensor(x)), run_in_numpy(MoEReader(Checkpoint(folder), 0), x), "float32")
+
+
+def test_swiglu_limit(device):
+    folder = CHECKPOINTS.parent / "cases/swiglu_limit"
+    expected = np.load(folder / "expected.npz")
+    block = NVFP4MoE.from_pretrained(folder, int(expected["layer"]))
+    assert_close(block(tensor(expected["x"], "float16")), expected["out"], "float16")
+
+
+@pytest.mark.parametrize("name", [name for name in QUANTIZED if "nemotron" not in name])
+def test_swiglu_limit_is_heeded_in_every_gated_family(device, tmp_path, name):
+    edit((folder := copy_of(name, tmp_path)) / "config.json", swiglu_limit=0.5)
+    layer, unclamped = expected_of(name)
+    x, activation = unclamped["x"], "swigluoai" if "gpt_oss" in name else "clamped_swiglu"
+    reader = MoEReader(Checkpoint(CHECKPOINTS / name), layer)
+    expected = run_in_numpy(reader, x, activation=(activation, 0.5))
+    assert relative_error(unclamped["out"], expected) > 0.1
+    out = NVFP4MoE.from_pretrained(folder, layer)(tensor(x, "float16"))
+    assert_close(out, expected, "float16")
 
 
 def test_a_shared_mlp_that_ends_within_an_expert():
