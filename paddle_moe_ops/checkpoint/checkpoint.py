@@ -59,7 +59,7 @@ class Checkpoint:
     def _find_blocks(self) -> dict[int, Block]:
         prefixes = "|".join(map(re.escape, LAYER_PREFIXES))
         pattern = re.compile(
-            rf"((?:{prefixes})\.(\d{{1,9}})\.{self.architecture.family.block})\.(.+)"
+            rf"((?:{prefixes})\.(\d{{1,9}})\.{self.architecture.family.block})\.(.+)", re.DOTALL
         )
         tensors = defaultdict(list)
         for match in filter(None, map(pattern.fullmatch, self.shards)):

@@ -9,17 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe_ops._arrays import for_paddle
-from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
+from paddle_moe_ops.checkpoint.matrices import LARGEST_PRODUCT, Matrices, Stored
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.checkpoint.transpose import dense
-
-_LARGEST_PRODUCT = np.float32(6 * 448)  # of a code and a block scale
 
 
 def global_scale_for(*weights: Stored) -> float:
     """One global scale for all these float weights. Refuses NaN and infinity."""
     largest = max(largest_magnitude(w.name, np.asarray(w.values)) for w in weights)
-    return float(largest / _LARGEST_PRODUCT) or 1.0
+    return float(largest / np.float32(LARGEST_PRODUCT)) or 1.0
 
 
 def _tensor(array: NDArray[Any]) -> Any:

@@ -83,6 +83,14 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         router_bias=family.router_bias is not None,
         weigh_inputs=family.weighs_input,
     )
+    # Null stands for "none", but some read it as "the default". Refuse it where the two differ.
+    is_ambiguous = {
+        "routed_scaling_factor": family.defaults.get("routed_scaling_factor", 1) != 1,
+        "topk_group": moe.n_group > 1,
+    }
+    for key in filter(is_ambiguous.get, is_ambiguous):
+        if config[key] is None:
+            raise CheckpointError(f"config.json has {key} = null: give the model's number")
     _require_routable(moe)
     require_agreement(given, model_type, family, moe)
     return Architecture(model_type, family, moe, shared_width)

@@ -10,6 +10,26 @@ from paddle_moe_ops.checkpoint.errors import CheckpointError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HIDDEN_FOLDER = re.compile(r"(^|/)\.[^/]*/")
+_LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\r?\n.*oid sha256:", re.DOTALL)
+STAGING = ".incomplete"  # the folder in which `quantize` gathers its files
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """As a shell does. `Path.expanduser` would raise for "~name" if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_LFS_POINTER.match(file.read(1024)))
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if is_lfs_pointer(path):
+        raise CheckpointError(
+            f"{path} is a Git LFS pointer, not the file itself: "
+            "run `git lfs install` and `git lfs pull` in its repository"
+        )
 
 
 class Folder:
@@ -23,7 +43,10 @@ class Folder:
         self, folder_or_hub_id: str | os.PathLike[str], revision: str | None = None
     ) -> None:
         self.name = os.fspath(folder_or_hub_id)
-        self._is_local = Path(self.name).is_dir()
+        self._root = expand_home(self.name)
+        self._is_local = self._root.is_dir()
+        if self._root.is_file():
+            raise CheckpointError(f"{self.name} is a file: give the folder that holds config.json")
         may_be_id = isinstance(folder_or_hub_id, str) and _HUB_ID.fullmatch(self.name)
         if not (self._is_local or may_be_id):
             raise CheckpointError(f"{self.name} is neither a folder nor a Hugging Face id")
@@ -42,26 +65,36 @@ class Folder:
             raise CheckpointError(f"{self.name} names the file {file!r}, outside its folder")
         if not self._is_local:
             return self._download(file, self.commit, needed)
-        path = Path(self.name, file)
+        path = self._root / file
         return path if path.is_file() else None
 
     def path(self, file: str) -> Path:
         if path := self.find(file, needed=True):
             return path
-        raise CheckpointError(f"{file} is missing from {self.name}")
+        raise CheckpointError(f"{file} is missing from {self.name}{self.why_missing(file)}")
+
+    def why_missing(self, file: str) -> str:
+        """The end of a message, or nothing if the folder gives no sign."""
+        if (self._root / file).is_symlink():
+            return f": {file} is a link to {(self._root / file).readlink()}, which does not exist"
+        if (self._root / STAGING).is_dir():
+            return f": {STAGING} in it shows that quantize is still running, or was killed"
+        return ""
 
     def files(self) -> list[str]:
         """Relative names, without those in hidden folders such as .git."""
         if self._is_local:
-            paths = (path for path in Path(self.name).rglob("*") if path.is_file())
-            names = [path.relative_to(self.name).as_posix() for path in paths]
+            paths = (path for path in self._root.rglob("*") if path.is_file())
+            names = [path.relative_to(self._root).as_posix() for path in paths]
         else:
             from huggingface_hub import model_info
 
             try:
                 listed = model_info(self.name, revision=self.commit).siblings or []
             except Exception as error:  # as in _download
-                raise CheckpointError(f"Hugging Face did not list {self.name}: {error}") from error
+                raise CheckpointError(
+                    f"Hugging Face did not list {self.name}: {_in_a_line(error)}"
+                ) from error
             names = [file.rfilename for file in listed]
         return sorted(name for name in names if not _HIDDEN_FOLDER.search(name))
 
@@ -72,6 +105,11 @@ class Folder:
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
         except (ValueError, RecursionError) as error:
+            refuse_lfs_pointer(path)
+            if not any(path.read_bytes()[-8:]):
+                raise CheckpointError(
+                    f"{path} is empty or ends in zeros, as an incomplete download leaves a file"
+                ) from error
             raise CheckpointError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} must hold a JSON object")
@@ -88,5 +126,10 @@ class Folder:
             if isinstance(error, EntryNotFoundError) and not needed:
                 return None
             raise CheckpointError(
-                f"{self.name} is not a folder, and Hugging Face did not give its {file}: {error}"
+                f"{self.name} is not a folder, and Hugging Face did not give its {file}: "
+                + _in_a_line(error)
             ) from error
+
+
+def _in_a_line(error: Exception) -> str:
+    return " ".join(str(error).split())

@@ -4,6 +4,7 @@ Which modules are quantized is read from the tensors, and not from the configs' 
 come in three syntaxes, and use the modules' names in memory, which may differ from the files'.
 """
 
+from bisect import bisect_left
 from typing import Any
 
 from paddle_moe_ops._format import BLOCK_SIZE
@@ -29,6 +30,7 @@ class Format:
     def __init__(self, folder: Folder | None, config: dict[str, Any]) -> None:
         self._source = folder.name if folder else "the checkpoint"
         self._modules: dict[str, Any] = {}
+        self._sorted: list[str] = []  # their names and a dot: a block's are then adjacent
         own = language_model(config)
         declared = own.get("quantization_config") or own.get("compression_config")
         # This file wins: a config.json beside it may still describe the model before quantization.
@@ -50,12 +52,14 @@ class Format:
     def require_nvfp4(self, block: str) -> None:
         """Under mixed precision, check what is declared of the modules in `block`."""
         prefix = f"{block}.".lower()
-        for module, entry in self._modules.items():
-            if f"{module}.".startswith(prefix):
-                settings = section(entry, f"the entry of {module}")
-                is_routed = f"{module}.".startswith(f"{prefix}experts.")
-                if is_routed or str(settings.get("quant_algo")).upper() not in _DECODED:
-                    _require_algorithm(module, settings)
+        # "/" is the character after ".".
+        first, end = (bisect_left(self._sorted, prefix[:-1] + last) for last in "./")
+        for dotted in self._sorted[first:end]:
+            module = dotted[:-1]
+            settings = section(self._modules[module], f"the entry of {module}")
+            is_routed = dotted.startswith(f"{prefix}experts.")
+            if is_routed or str(settings.get("quant_algo")).upper() not in _DECODED:
+                _require_algorithm(module, settings)
 
     def _modelopt(self, settings: dict[str, Any]) -> str:
         algorithm = str(settings.get("quant_algo") or settings.get("moe_quant_algo") or "").upper()
@@ -65,6 +69,7 @@ class Format:
             self._modules = section(
                 settings.get("quantized_layers"), f"quantized_layers of {self._source}"
             )
+            self._sorted = sorted(f"{module}." for module in self._modules)
         else:
             _require_algorithm(self._source, settings | {"quant_algo": algorithm})
         return f"ModelOpt {algorithm}"

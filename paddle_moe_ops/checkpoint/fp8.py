@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.matrices import LARGEST_PLAUSIBLE, inverted_scale
 from paddle_moe_ops.checkpoint.shards import Shards
 
 _BLOCK = 128  # of block-wise FP8, the only scheme whose last block may be partial
@@ -34,4 +35,7 @@ def decode(shards: Shards, weight: str) -> NDArray[np.float32]:
         if count > 1:
             scales = scales.take(np.arange(size) // block, axis)
     values *= scales
+    largest = float(max(values.max(initial=0), -values.min(initial=0)))
+    if LARGEST_PLAUSIBLE < largest < np.inf:
+        raise inverted_scale(name, largest)
     return values

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +13,11 @@ from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.shards import FLOATS, Shards
 
 _FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3: 0x7F is NaN, and higher bytes are negative
+_LARGEST_CODE = 6
+LARGEST_PRODUCT = _LARGEST_CODE * 448  # of a code and a block scale
+# Of a trained weight: float16's largest. An inverted global scale makes the largest weight
+# 2688^2 / itself, which is past this for any matrix whose weights are under 110.
+LARGEST_PLAUSIBLE = 65504
 
 
 class Matrices(NamedTuple):
@@ -107,6 +113,13 @@ class Names(NamedTuple):
         yield from (self.input_multiplier, self.input_divisor)
 
 
+def inverted_scale(name: str, largest: float, what: str = "weights") -> CheckpointError:
+    return CheckpointError(
+        f"{name} gives {what} of up to {largest:.3g}, so it seems to be inverted: a scale named "
+        "global_scale divides, and all others multiply. Export the checkpoint again"
+    )
+
+
 def _scalar(shards: Shards, name: str) -> NDArray[np.float32]:
     return shards.read(name, FLOATS, ()).astype(np.float32)
 
@@ -155,4 +168,9 @@ def read_weight(
         multiplier = np.asarray(1 / stored if is_compressed else stored, np.float32)
     if not (np.isfinite(stored) and 0 <= multiplier < np.inf):
         raise CheckpointError(f"{name} is {stored}")
+    if float(multiplier) * LARGEST_PRODUCT > LARGEST_PLAUSIBLE:
+        block_scale = float((scales & 0x7F).max().view(ml_dtypes.float8_e4m3fn))
+        largest = float(multiplier) * block_scale * _LARGEST_CODE
+        if largest > LARGEST_PLAUSIBLE and (codes & 0x77).any():  # a pruned matrix has any scales
+            raise inverted_scale(name, largest)
     return Stored(weight, Matrices(codes, scales, multiplier))

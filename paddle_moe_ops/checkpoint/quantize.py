@@ -24,8 +24,9 @@ from paddle_moe_ops._arrays import FLOAT_TYPES
 from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
-from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.errors import CheckpointError, printable
 from paddle_moe_ops.checkpoint.families import Role
+from paddle_moe_ops.checkpoint.folder import expand_home, is_lfs_pointer
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
 from paddle_moe_ops.checkpoint.matrices import Matrices, Names, Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
@@ -84,7 +85,7 @@ def quantize_checkpoint(
         reader.small_tensors()  # checks the router and the biases, which are otherwise only copied
     reports = {layer: LayerReport() for layer in readers}
     others = _other_files(checkpoint)
-    with staged(Path(destination)) as folder:
+    with staged(expand_home(destination)) as folder:
         for file, path in others.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / file)
@@ -100,8 +101,15 @@ def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:
     files = [file for file in checkpoint.folder.files() if file not in rewritten]
     left_out = [file for file in files if file.removesuffix(".index.json").endswith(_WEIGHT_FILES)]
     if left_out:
-        _log.warning("not copied, as they are not the model's shards: %s", ", ".join(left_out))
-    return {file: checkpoint.folder.path(file) for file in files if file not in left_out}
+        _warn("not copied, as they are not the model's shards", left_out)
+    paths = {file: checkpoint.folder.path(file) for file in files if file not in left_out}
+    if pointers := [file for file, path in paths.items() if is_lfs_pointer(path)]:
+        _warn("copied as Git LFS pointers, since `git lfs pull` has not fetched them", pointers)
+    return paths
+
+
+def _warn(what: str, files: list[str]) -> None:
+    _log.warning("%s: %s", what, printable(", ".join(files)))
 
 
 def _write_shards(
@@ -113,21 +121,21 @@ def _write_shards(
 ) -> set[str]:
     """Returns the modules whose matrices were only copied."""
     shards, files = checkpoint.shards, checkpoint.shards.by_file()
+    layer_of = {name: layer for layer, reader in readers.items() for name in reader.tensors}
     file_of: dict[str, str] = {}
     is_split, total_size, skipped = len(files) > 1, 0, set()
     for number, (source, names) in enumerate(files.items(), 1):
         # A job keeps its source file mapped, so only the layers in this shard get jobs.
         jobs = defaultdict(list)
-        for layer, reader in readers.items():
-            if any(name.startswith(f"{reader.block}.") for name in names):
-                for job in _jobs(reader):
-                    jobs[job.source.name].append((job, reports[layer]))
+        for layer in sorted({layer_of[name] for name in names if name in layer_of}):
+            for job in _jobs(readers[layer]):
+                jobs[job.source.name].append((job, reports[layer]))
         tensors = {entry.name: entry.array() for entry in shards.unlisted(source)}
         for name in names:
             for job, report in jobs[name]:
                 tensors |= _run(job, report)
             if not jobs[name]:
-                tensors[name] = shards.entry(name).array()
+                tensors[name] = shards.array(name)
             bar.update()
         skipped |= {n.rpartition(".")[0] for n, t in tensors.items() if _is_float_weight(n, t)}
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if is_split else SINGLE_FILE

@@ -14,15 +14,22 @@ from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.matrices import (
+    LARGEST_PLAUSIBLE,
+    LARGEST_PRODUCT,
     Matrices,
     Names,
     Stored,
+    inverted_scale,
     read_input_scale,
     read_weight,
 )
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 
 _OTHER_SCHEMES = {"pre_quant_scale": "AWQ", "_blocks": "MXFP4", "weight_scale_inv": "FP8"}
+
+
+def _is_too_large(input_scale: float) -> bool:
+    return input_scale * LARGEST_PRODUCT > LARGEST_PLAUSIBLE
 
 
 def _oriented(role: Role, width: int, hidden: int) -> tuple[int, int]:
@@ -36,6 +43,7 @@ class MoEReader:
 
     Attributes:
         kept: the routed experts that `routed` and `biases` read: all, unless it is set.
+        tensors: the full names of all that the block has in the files.
     """
 
     def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
@@ -45,13 +53,14 @@ class MoEReader:
         _, self.family, self.config, self._shared_width = checkpoint.architecture
         self.kept = range(self.config.num_experts)
         self.block, tensors = checkpoint._moe_block(layer)
+        self.tensors = [f"{self.block}.{tensor}" for tensor in tensors]
         checkpoint.format.require_nvfp4(self.block)
         self.is_stacked = any(
             Names(self.stack_name(role)).is_in(self._shards) for role in ("up", "down")
         )
         # Ignoring an unknown tensor, such as one expert too many, would give a wrong result.
         known = set(self._known_tensors())
-        for name in (f"{self.block}.{tensor}" for tensor in tensors):
+        for name in self.tensors:
             if name not in known:
                 raise self._unexpected(name)
 
@@ -124,16 +133,35 @@ class MoEReader:
     def input_scale(self, role: Role, weight: Stored) -> float:
         """W4A4's activation scale for `weight`. It may be unusable, and is 0 if it is missing."""
         scale = read_input_scale(self._shards, weight.name)
+        if role == "up" and _is_too_large(scale):
+            self.require_upright_input_scales()
         if len(self.kept) == self.config.num_experts or is_usable_scale(np.array(scale, "f")):
             return scale
         # `pack_experts` replaces an unusable scale with the largest in its stack. This rank has
         # only some of the experts, so find the largest of the whole layer here.
-        names = [self.expert_name(expert, role) for expert in range(self.config.num_experts)]
-        names = [self.stack_name(role)] if self.is_stacked else names
+        names = self._routed_names(role)
         if self._shared_width and not self.config.latent_size and not self.unquantized():
             names.append(self._shared_name(role))
         scales = np.array([read_input_scale(self._shards, name) for name in names], np.float32)
         return float(scales[is_usable_scale(scales)].max(initial=0)) if weight.name in names else 0
+
+    def require_upright_input_scales(self) -> None:
+        """Refuses activation scales that are the inverses of what their names promise.
+
+        Those of `up` tell, since its input is normalized, while that of `down` can be huge. One
+        alone does not: calibration leaves odd values on experts that it rarely reached.
+        """
+        error = None
+        for names in map(Names, self._routed_names("up")):
+            scale = read_input_scale(self._shards, names.weight)
+            if is_usable_scale(np.array(scale, "f")):
+                if not _is_too_large(scale):
+                    return
+                multiplies = names.input_multiplier in self._shards
+                name = names.input_multiplier if multiplies else names.input_divisor
+                error = error or inverted_scale(name, scale * LARGEST_PRODUCT, "activations")
+        if error:
+            raise error
 
     def unquantized(self) -> tuple[str, ...]:
         """The modules that are to run as floats, as `NVFP4MoE` names them. Reads only headers.
@@ -155,6 +183,12 @@ class MoEReader:
     def stack_name(self, role: Role) -> str:
         stacks = self.family.stacks
         return f"{self.block}.{stacks.down if role == 'down' else stacks.gate_up}"
+
+    def _routed_names(self, role: Role) -> list[str]:
+        """Of all the routed experts, whether they are kept or not."""
+        if self.is_stacked:
+            return [self.stack_name(role)]
+        return [self.expert_name(expert, role) for expert in range(self.config.num_experts)]
 
     def _shared_name(self, role: Role) -> str:
         assert self.family.shared

@@ -8,9 +8,11 @@ And it has one message for a file that is too short or too long.
 
 import json
 import math
+import os
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +20,8 @@ from numpy.typing import NDArray
 
 from paddle_moe_ops._arrays import FLOAT_TYPES
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.folder import Folder
+from paddle_moe_ops.checkpoint.folder import Folder, refuse_lfs_pointer
+from paddle_moe_ops.checkpoint.zeros import Region, ZeroRuns, regions_of
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 # By the format's names. It also has floats of 4 and 6 bits, which share bytes as no array's do.
@@ -71,23 +74,34 @@ def largest_magnitude(name: str, floats: NDArray[Any]) -> np.float32:
     return largest
 
 
+def _version_of(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
 class Shard:
-    """One file."""
+    """One file. Its header is parsed once, and its data is mapped whenever it is needed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._mapped: NDArray[np.uint8] | None = None
         try:
             with path.open("rb") as file:
-                start = 8 + int.from_bytes(file.read(8), "little")
-                fits = start <= min(path.stat().st_size, _MAX_HEADER)
-                self._header = dict(json.loads(file.read(start - 8) if fits else b""))
-            self._data = np.asarray(np.memmap(path, np.uint8, mode="r"))[start:]
+                self._version = _version_of(file)
+                self._start = 8 + int.from_bytes(file.read(8), "little")
+                fits = self._start <= min(path.stat().st_size, _MAX_HEADER)
+                text = file.read(self._start - 8) if fits else b""
+            self._header = dict(json.loads(text))
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
         except (TypeError, ValueError, RecursionError) as error:
+            refuse_lfs_pointer(path)
+            if fits and not any(text[-8:]):
+                raise self._unwritten("its header") from error
             raise CheckpointError(f"{path} is truncated, or is no safetensors file") from error
         self._header.pop(_METADATA, None)
         self._require_whole()
+        self._require_written(len(self._data) - 1)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._header)
@@ -107,6 +121,50 @@ class Shard:
             raise CheckpointError(f"{self.path} gives {name} {end - begin} bytes for shape {shape}")
         return Entry(name, dtype, tuple(shape), self._data[begin:end])
 
+    def require_written(self, name: str) -> None:
+        """Refuses a tensor that a download in several parts left unfinished, or did not reach."""
+        entry = self.entry(name)
+        if len(entry.shape) > 1:
+            for region in self._regions_of(entry):
+                self._require_written(region.end - 1)
+
+    def unmap(self) -> None:
+        self._mapped = None
+
+    @property
+    def _data(self) -> NDArray[np.uint8]:
+        if self._mapped is None:
+            try:
+                with self.path.open("rb") as file:
+                    if _version_of(file) != self._version:
+                        raise CheckpointError(f"{self.path} changed while it was being read")
+                    self._mapped = np.asarray(np.memmap(file, np.uint8, mode="r"))[self._start :]
+            except OSError as error:
+                raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from error
+        return self._mapped
+
+    def _regions_of(self, entry: Entry) -> list[Region]:
+        return regions_of(entry.name, entry.shape, *self._header[entry.name]["data_offsets"])
+
+    @cached_property
+    def _zero_runs(self) -> ZeroRuns:
+        return ZeroRuns(region for name in self for region in self._regions_of(self.entry(name)))
+
+    def _require_written(self, last: int) -> None:
+        """Looks further only if the bytes up to `last` are zeros, which is rare."""
+        data = self._data
+        if last < 0 or data[last] or data[max(last - 7, 0) : last].any():
+            return
+        if run := self._zero_runs.unwritten(data, last):
+            end = "to its end" if run.stop == len(data) else f"to {self._start + run.stop}"
+            raise self._unwritten(f"byte {self._start + run.start} {end}")
+
+    def _unwritten(self, where: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path} has only zeros from {where}, as an incomplete download leaves a file: "
+            "download it again"
+        )
+
     def _require_whole(self) -> None:
         """Checks the file's size, the only sign that lost or added bytes have shifted tensors."""
         try:
@@ -125,7 +183,8 @@ class Shards:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._open: dict[str, Shard] = {}
+        self._parsed: dict[str, Shard] = {}
+        self._used: set[Shard] = set()  # since `close`
         if folder.find(INDEX):
             files = folder.read_json(INDEX).get("weight_map")
             if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
@@ -139,8 +198,10 @@ class Shards:
         elif folder.find(SINGLE_FILE):
             self._file_of = dict.fromkeys(self._shard(SINGLE_FILE), SINGLE_FILE)
         else:
+            why = folder.why_missing(SINGLE_FILE) or folder.why_missing(INDEX)
             raise CheckpointError(
-                f"{folder.name} has neither {SINGLE_FILE} nor {INDEX}; pickled weights are not read"
+                f"{folder.name} has neither {SINGLE_FILE} nor {INDEX}"
+                + (why or "; pickled weights are not read")
             )
 
     def __contains__(self, name: str) -> bool:
@@ -166,7 +227,8 @@ class Shards:
 
     def close(self) -> None:
         """Let go of the files. Each is unmapped with its last view, and a read maps it again."""
-        self._open.clear()
+        while self._used:
+            self._used.pop().unmap()
 
     def entry(self, name: str) -> Entry:
         if name not in self:
@@ -175,6 +237,12 @@ class Shards:
 
     def dtype(self, name: str) -> str:
         return self.entry(name).dtype
+
+    def array(self, name: str) -> NDArray[Any]:
+        """A read-only view of the file, of any dtype and shape."""
+        array = self.entry(name).array()
+        self._shard(self._file_of[name]).require_written(name)
+        return array
 
     def read(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> NDArray[Any]:
         """A read-only view of the file. Axes of size 1 may be present or not."""
@@ -185,7 +253,7 @@ class Shards:
             raise CheckpointError(
                 f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}"
             )
-        return entry.array().reshape(shape)
+        return self.array(name).reshape(shape)
 
     def read_float32(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """A copy. Refuses NaN and infinity."""
@@ -194,6 +262,7 @@ class Shards:
         return floats.astype(np.float32)
 
     def _shard(self, file: str) -> Shard:
-        if file not in self._open:
-            self._open[file] = Shard(self._folder.path(file))
-        return self._open[file]
+        if file not in self._parsed:
+            self._parsed[file] = Shard(self._folder.path(file))
+        self._used.add(shard := self._parsed[file])
+        return shard

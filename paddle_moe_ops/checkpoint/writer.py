@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from paddle_moe_ops.checkpoint.folder import STAGING
+
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
@@ -21,10 +23,16 @@ def staged(destination: Path) -> Iterator[Path]:
     It lies inside `destination`, which may be a mount point or the current directory, and so
     cannot be replaced by a rename.
     """
-    is_new = not destination.exists()
+    is_new, folder = not destination.exists(), destination / STAGING
+    if folder.is_dir() and not (destination / "config.json").exists():
+        # It is not removed here, as it may be that of a run that is still going.
+        others = any(path != folder for path in destination.iterdir())
+        raise FileExistsError(
+            f"{folder} is left from a run that was killed, or is still running. If none is, "
+            f"delete it{', and the files that it moved up beside it,' * others} and try again"
+        )
     if not is_new and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} exists: give a new or an empty folder")
-    folder = destination / ".incomplete"
     folder.mkdir(parents=True)
     moved: list[Path] = []
     try:

@@ -8,7 +8,6 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -17,6 +16,7 @@ from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, MoEConfig
 from paddle_moe_ops.checkpoint.checkpoint import describe_layers
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
+from paddle_moe_ops.checkpoint.folder import expand_home
 from paddle_moe_ops.checkpoint.load import float_type_of
 from paddle_moe_ops.checkpoint.matrices import Matrices, read_input_scale
 from paddle_moe_ops.checkpoint.reader import MoEReader
@@ -28,7 +28,7 @@ _MAX_PROBLEMS = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", type=Path, help="a checkpoint's folder")
+    parser.add_argument("path", metavar="PATH", type=expand_home, help="a checkpoint's folder")
 
 
 def run(options: Namespace) -> int:
@@ -43,13 +43,17 @@ def run(options: Namespace) -> int:
     for names in files.values():
         with problems.noted():
             stored += sum(len(checkpoint.shards.entry(name).data) for name in names)
+        checkpoint.shards.close()
     needed: Counter[str] = Counter()
     input_scales: list[float] = []
+    w4a4_problems = _Problems()
     for layer in tqdm(layers, unit=" layers", disable=None, leave=False):
         with problems.noted():
             reader = MoEReader(checkpoint, layer)
             needed += _check(reader)
             input_scales += _input_scales(reader)
+            with w4a4_problems.noted():
+                reader.require_upright_input_scales()
         checkpoint.shards.close()
 
     unnamed = "quantized, by no config" if checkpoint.is_quantized else "unquantized"
@@ -61,7 +65,9 @@ def run(options: Namespace) -> int:
     if needed:
         parts = ", ".join(f"{size(count)} of {kind}" for kind, count in needed.items())
         print_fact("memory", f"{size(needed.total())} for the MoE blocks, before padding: {parts}")
-    if input_scales:
+    if w4a4_problems.found:
+        print_fact("w4a4", f"not possible: {next(iter(w4a4_problems.found))}")
+    elif input_scales:
         _print_input_scales(input_scales)
     for problem in list(problems.found)[:_MAX_PROBLEMS]:
         print_fact("problem", problem)

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -132,6 +133,14 @@ def test_layers_that_are_no_moe():
 def test_no_such_folder(tmp_path):
     assert_refused(tmp_path / "absent", "neither a folder nor a Hugging Face id")
     assert_refused(tmp_path, "config.json is missing")
+    assert_refused("~no such user/model", "neither a folder nor a Hugging Face id")
+    assert_refused(DEEPSEEK / WEIGHTS, "is a file: give the folder")
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_path_from_home(folder, monkeypatch, kind):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert_loads(kind(f"~/{folder.name}"))
 
 
 def test_a_single_file_beside_stale_shards(folder):

@@ -1,4 +1,6 @@
+import cProfile
 import importlib
+import json
 import os
 import signal
 import subprocess
@@ -8,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from files import CHECKPOINTS, altered, copy_of
+from files import CHECKPOINTS, INDEX, altered, copy_of, edit, reshard
 
 from paddle_moe_ops import _build
 from paddle_moe_ops.cli import main
@@ -69,6 +71,78 @@ def test_quantize_cleans_up_when_it_is_terminated(command, tmp_path, monkeypatch
     monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
     assert command("quantize", CHECKPOINTS / "mixtral_bf16", tmp_path / "out")[0] == 130
     assert not list(tmp_path.iterdir())
+
+
+def test_quantize_names_what_a_killed_run_left(command, tmp_path):
+    (leftover := tmp_path / ".incomplete").mkdir()
+    (leftover / "model.safetensors").write_text("half a shard")
+    status, text = command("quantize", CHECKPOINTS / "mixtral_bf16", tmp_path)
+    assert status == 1
+    assert f"{leftover} is left from a run that was killed" in text
+    assert "delete it and try again" in text
+    assert (leftover / "model.safetensors").exists()
+    assert "quantize is still running, or was killed" in command("inspect", tmp_path)[1]
+    (leftover / "model.safetensors").rename(tmp_path / "model.safetensors")
+    assert (
+        "files that it moved up" in command("quantize", CHECKPOINTS / "mixtral_bf16", tmp_path)[1]
+    )
+
+
+def test_paths_from_home_that_no_shell_expanded(command, tmp_path, monkeypatch):
+    source = copy_of("mixtral_bf16", tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(source)
+    assert command("quantize", f"~/{source.name}", "~/out")[0] == 0
+    assert (tmp_path / "out/expected.npz").is_file()
+    assert command("inspect", "~/out")[0] == 0
+
+
+@pytest.mark.parametrize("place", ["tensor", "shard", "setting", "other file"])
+def test_terminal_escapes_are_printed_as_text(command, tmp_path, caplog, place):
+    raw, shown = "\x1b[2j\x9b\u202e\nproblems: none", r"\x1b[2j\x9b\u202e\nproblems: none"
+    folder = copy_of("mixtral_bf16", tmp_path)
+    if place == "tensor":
+        with altered(folder) as tensors:
+            tensors[f"model.layers.0.block_sparse_moe.{raw}"] = np.ones(1, "f")
+    elif place == "shard":
+        reshard(folder, 2)
+        files = json.loads((folder / INDEX).read_text())["weight_map"]
+        edit(folder / INDEX, weight_map=dict.fromkeys(files, raw))
+    elif place == "setting":
+        edit(folder / "config.json", quantization_config={"quant_method": raw})
+    else:
+        (folder / f"{raw}.bin").touch()
+    text = command("inspect", folder)[1] + command("quantize", folder, tmp_path / "out")[1]
+    text += "".join(caplog.messages)
+    assert shown in text
+    assert not set(text) & set("\x1b\x9b\u202e")
+
+
+@pytest.mark.parametrize(
+    ("name", "action"), [("mixtral_modelopt", "inspect"), ("mixtral_bf16", "quantize")]
+)
+def test_the_work_is_linear_in_the_layers(command, tmp_path, monkeypatch, name, action):
+    """Counts calls and parsed bytes, which unlike time do not vary with the machine's load."""
+    parsed, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text: parsed.append(len(text)) or loads(text))
+
+    def work(layers):
+        with altered(folder := copy_of(name, tmp_path / str(layers))) as tensors:
+            first = dict(tensors)
+            for layer in range(layers):
+                tensors |= {n.replace(".0.", f".{layer}.", 1): t for n, t in first.items()}
+        if action == "inspect":
+            modules = {n[:-7]: {"quant_algo": "NVFP4"} for n in tensors if n.endswith(".weight")}
+            settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": modules}
+            edit(folder / "hf_quant_config.json", quantization=settings)
+        parsed.clear()
+        with cProfile.Profile() as profile:
+            assert command(action, folder, *[folder / "out"] * (action == "quantize"))[0] == 0
+        return np.array([sum(entry.callcount for entry in profile.getstats()), sum(parsed)])
+
+    work(1)  # imports
+    one, two, three = map(work, (10, 20, 30))
+    np.testing.assert_allclose(three - two, two - one, rtol=0.02)
 
 
 def test_inspect_describes_and_needs_no_paddle():

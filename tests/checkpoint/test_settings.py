@@ -95,6 +95,8 @@ def test_settings_that_change_nothing_load(cpu, tmp_path, name, changes):
         ("nemotron_h_modelopt", {"swiglu_limit": 7}, "swiglu_limit = 7, but .* relu2"),
         ("mixtral_modelopt", {"swiglu_limit": 7, "hidden_act": "gelu"}, "= 7, but .* gelu"),
         ("mixtral_modelopt", {"swiglu_limit": "7"}, "swiglu_limit = '7', which is no valid float"),
+        ("glm_moe_dsa_modelopt", {"routed_scaling_factor": None}, "routed_scaling_factor = null"),
+        ("glm4_moe_modelopt", {"topk_group": None}, "topk_group = null"),
         ("gpt_oss_modelopt", {"swiglu_limit": 0}, "swiglu_limit = 0"),
         ("glm4_moe_modelopt", {"use_grouped_topk": False}, "use_grouped_topk = False"),
         (
