@@ -1,5 +1,6 @@
 """What config.json says of a model's MoE blocks."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from paddle_moe_ops._format import BLOCK_SIZE
@@ -42,6 +43,8 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
             f"model_type {named!r} is not supported; these are: {', '.join(FAMILIES)}"
         )
     family = FAMILIES[model_type]
+    if family.bias_switch and given.get(family.bias_switch) is False:
+        family = replace(family, correction_bias=None)
     config = {"hidden_act": "silu"} | family.defaults | given
 
     def optional(key: str, otherwise: T) -> T:

@@ -53,6 +53,7 @@ class Family:
     router: str = "gate.weight"
     router_bias: str | None = None  # added to the logits
     correction_bias: str | None = None  # added to the scores, for the choice alone
+    bias_switch: str | None = None  # the key of config.json that, if false, turns that bias off
     renormalize: bool = True  # unless `defaults` has norm_topk_prob, which then decides
     weighs_input: bool = False  # the routing weight multiplies an expert's input, not its output
     projections: dict[Role, str] = field(default_factory=PROJECTIONS.copy)
@@ -100,6 +101,7 @@ FAMILIES = {
         "softmax",
         {"moe_num_shared_experts": 2},
         correction_bias="moe_statics.e_score_correction_bias",
+        bias_switch="moe_use_aux_free",
         shared=Shared("shared_experts", "moe_num_shared_experts"),
     ),
     "mixtral": _MIXTRAL,
@@ -107,6 +109,7 @@ FAMILIES = {
         _MIXTRAL,
         scoring="sigmoid",
         correction_bias="e_score_correction_bias",
+        bias_switch="use_routing_bias",
     ),
     "granitemoe": Family(
         "softmax",

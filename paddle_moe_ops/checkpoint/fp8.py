@@ -21,7 +21,8 @@ def decode(shards: Shards, weight: str) -> NDArray[np.float32]:
     # Despite its name, weight_scale_inv multiplies too.
     name = f"{weight}_scale_inv" if f"{weight}_scale_inv" in shards else f"{weight}_scale"
     stored = shards.entry(name)
-    if stored.dtype in ("U8", "F8_E8M0"):
+    are_exponents = stored.dtype in ("U8", "F8_E8M0")  # which no producer stores as divisors
+    if are_exponents:
         scales = stored.data.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
     else:
         scales = shards.read_float32(name, stored.shape)
@@ -36,6 +37,6 @@ def decode(shards: Shards, weight: str) -> NDArray[np.float32]:
             scales = scales.take(np.arange(size) // block, axis)
     values *= scales
     largest = float(max(values.max(initial=0), -values.min(initial=0)))
-    if LARGEST_PLAUSIBLE < largest < np.inf:
+    if not are_exponents and LARGEST_PLAUSIBLE < largest < np.inf:
         raise inverted_scale(name, largest)
     return values

@@ -135,6 +135,26 @@ def read_input_scale(shards: Shards, weight: str) -> float:
     return 0.0
 
 
+def read_global_scale(shards: Shards, weight: str) -> NDArray[np.float32]:
+    """That of an NVFP4 weight, as a multiplier. Refuses one that is not finite, or is inverted."""
+    names = Names(weight)
+    is_compressed = names.packed in shards
+    name = names.divisor if is_compressed else names.multiplier
+    stored = _scalar(shards, name)
+    with np.errstate(all="ignore"):
+        multiplier = np.asarray(1 / stored if is_compressed else stored, np.float32)
+    if not (np.isfinite(stored) and 0 <= multiplier < np.inf):
+        raise CheckpointError(f"{name} is {stored}")
+    if float(multiplier) * LARGEST_PRODUCT > LARGEST_PLAUSIBLE:
+        # Masking the sign bits leaves bytes that order like magnitudes.
+        scale = (shards.entry(names.block_scales).data & 0x7F).max().view(ml_dtypes.float8_e4m3fn)
+        largest = float(multiplier) * float(scale) * _LARGEST_CODE
+        codes = shards.entry(names.packed if is_compressed else weight).data
+        if largest > LARGEST_PLAUSIBLE and (codes & 0x77).any():  # a pruned matrix has any scales
+            raise inverted_scale(name, largest)
+    return multiplier
+
+
 def read_weight(
     shards: Shards, weight: str, shape: tuple[int, ...], *, transposed: bool = False
 ) -> Stored:
@@ -162,15 +182,4 @@ def read_weight(
         bad = np.argwhere((in_file >= _FIRST_BAD_SCALE) & (in_file != _MINUS_ZERO))
         if len(bad):
             raise CheckpointError(f"{names.block_scales} is NaN or negative at {bad[0].tolist()}")
-    name = names.divisor if is_compressed else names.multiplier
-    stored = _scalar(shards, name)
-    with np.errstate(all="ignore"):
-        multiplier = np.asarray(1 / stored if is_compressed else stored, np.float32)
-    if not (np.isfinite(stored) and 0 <= multiplier < np.inf):
-        raise CheckpointError(f"{name} is {stored}")
-    if float(multiplier) * LARGEST_PRODUCT > LARGEST_PLAUSIBLE:
-        block_scale = float((scales & 0x7F).max().view(ml_dtypes.float8_e4m3fn))
-        largest = float(multiplier) * block_scale * _LARGEST_CODE
-        if largest > LARGEST_PLAUSIBLE and (codes & 0x77).any():  # a pruned matrix has any scales
-            raise inverted_scale(name, largest)
-    return Stored(weight, Matrices(codes, scales, multiplier))
+    return Stored(weight, Matrices(codes, scales, read_global_scale(shards, weight)))

@@ -2,8 +2,10 @@
 
 import json
 
+import numpy as np
 import pytest
-from files import CHECKPOINTS, copy_of, edit, expected_of
+import reference
+from files import CHECKPOINTS, altered, copy_of, edit, expected_of
 from tensors import assert_close, tensor
 
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError
@@ -87,6 +89,26 @@ def test_settings_that_change_nothing_load(cpu, tmp_path, name, changes):
     layer, expected = expected_of(name)
     out = NVFP4MoE.from_pretrained(folder, layer)(tensor(expected["x"]))
     assert_close(out, expected["out"], "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "scoring"),
+    [
+        ("ernie4_5_moe_modelopt", "moe_use_aux_free", "softmax"),
+        ("minimax_m2_modelopt", "use_routing_bias", "sigmoid"),
+    ],
+)
+def test_a_correction_bias_that_is_turned_off(cpu, tmp_path, name, key, scoring):
+    edit((folder := copy_of(name, tmp_path)) / "config.json", **{key: False})
+    layer, expected = expected_of(name)
+    with pytest.raises(CheckpointError, match=r"correction_bias, which config\.json does not"):
+        NVFP4MoE.from_pretrained(folder, layer)
+    with altered(folder) as tensors:
+        del tensors[next(name for name in tensors if name.endswith("correction_bias"))]
+        router = next(t for name, t in tensors.items() if name.endswith(".gate.weight"))
+    ids, _ = reference.route(expected["x"] @ router.astype("f").T, 3, scoring, 0, 1, 1)
+    routed, _ = NVFP4MoE.from_pretrained(folder, layer).route(tensor(expected["x"]))
+    np.testing.assert_array_equal(np.sort(routed.numpy()), np.sort(ids))
 
 
 @pytest.mark.parametrize(
