@@ -101,7 +101,6 @@ class Shard:
             raise CheckpointError(f"{path} is truncated, or is no safetensors file") from error
         self._header.pop(_METADATA, None)
         self._require_whole()
-        self._require_written(len(self._data) - 1)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._header)
@@ -120,6 +119,10 @@ class Shard:
         if dtype in _DTYPES and end - begin != math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize:
             raise CheckpointError(f"{self.path} gives {name} {end - begin} bytes for shape {shape}")
         return Entry(name, dtype, tuple(shape), self._data[begin:end])
+
+    def require_end_written(self) -> None:
+        """Refuses a file whose download stopped. Its header still lists its tensors truly."""
+        self._require_written(len(self._data) - 1)
 
     def require_written(self, name: str) -> None:
         """Refuses a tensor that a download in several parts left unfinished, or did not reach."""
@@ -233,7 +236,9 @@ class Shards:
     def entry(self, name: str) -> Entry:
         if name not in self:
             raise CheckpointError(f"{name} is missing from {self._folder.name}")
-        return self._shard(self._file_of[name]).entry(name)
+        shard = self._shard(self._file_of[name])
+        shard.require_end_written()
+        return shard.entry(name)
 
     def dtype(self, name: str) -> str:
         return self.entry(name).dtype

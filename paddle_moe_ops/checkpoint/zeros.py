@@ -44,19 +44,16 @@ class ZeroRuns:
 
     def __init__(self, regions: Iterable[Region]) -> None:
         self._regions = sorted(regions)
-        self._harmless: list[range] = []
+        self._verdicts: dict[range, bool] = {}  # whether each was left by a download
 
     def unwritten(self, data: Bytes, last: int) -> range | None:
         """The run that includes byte `last`, if it was left by a download."""
-        if any(last in run for run in self._harmless):
-            return None
-        run = range(
-            last - _count_zeros(data[:last], from_end=True), last + _count_zeros(data[last:])
-        )
-        if len(run) >= _SHORTEST_RUN and self._is_unwritten(data, run):
-            return run
-        self._harmless.append(run)
-        return None
+        run = next((run for run in self._verdicts if last in run), None)
+        if run is None:
+            begin = last - _count_zeros(data[:last], from_end=True)
+            run = range(begin, last + _count_zeros(data[last:]))
+            self._verdicts[run] = len(run) >= _SHORTEST_RUN and self._is_unwritten(data, run)
+        return run if self._verdicts[run] else None
 
     def _is_unwritten(self, data: Bytes, run: range) -> bool:
         regions = self._regions

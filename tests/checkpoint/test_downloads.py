@@ -46,7 +46,7 @@ def test_a_download_that_stopped_after_any_block(tmp_path, name):
     for stop in reversed(range(0, shard.stat().st_size - 32768, 16384)):
         clear(shard, stop)
         with pytest.raises(CheckpointError, match=WEIGHTS + STOPPED):
-            Checkpoint(folder)
+            NVFP4MoE.from_pretrained(folder, expected_of(name)[0])
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,17 @@ def test_a_download_that_stopped_between_two_tensors(tmp_path, name, first):
     shard = (folder := copy_of(name, tmp_path)) / WEIGHTS
     clear(shard, start_of(shard, f"model.layers.0.mlp.experts.{first}"))
     with pytest.raises(CheckpointError, match=STOPPED):
-        Checkpoint(folder)
+        NVFP4MoE.from_pretrained(folder, 0)
+
+
+def test_a_stopped_download_still_lists_its_tensors_but_gives_none(tmp_path):
+    """The FastDeploy plugin goes by the names to claim a folder, and must then see the error."""
+    shard = (folder := copy_of("qwen3_moe_ct", tmp_path)) / WEIGHTS
+    clear(shard, shard.stat().st_size * 2 // 3)
+    shards, router = Checkpoint(folder).shards, "model.layers.0.mlp.gate.weight"
+    assert router in shards
+    with pytest.raises(CheckpointError, match=STOPPED):
+        shards.dtype(router)
 
 
 def test_a_hole_that_a_download_in_parts_left(tmp_path):
