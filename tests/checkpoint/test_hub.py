@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 from files import CHECKPOINTS, INDEX, WEIGHTS, read_tensors
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 from tensors import assert_close, tensor
 
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, quantize_checkpoint
@@ -88,6 +88,7 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+            monkeypatch.setattr(file_download, name, value, raising=False)  # older ones copy them
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
