@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 from files import CHECKPOINTS, INDEX, WEIGHTS, read_tensors
-from huggingface_hub import constants, file_download, hf_api
+from huggingface_hub import constants, file_download, hf_api, utils
 from tensors import assert_close, tensor
 
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, quantize_checkpoint
@@ -19,6 +19,8 @@ from paddle_moe_ops.nn import NVFP4MoE
 pytestmark = pytest.mark.usefixtures("cpu")
 ID, OLD, NEW = "owner/model", "a" * 40, "b" * 40
 SHARDED, OTHER = CHECKPOINTS / "qwen3_moe_modelopt", CHECKPOINTS / "qwen3_moe_ct"
+# Before 1.0, the client reads HF_HUB_OFFLINE only when it makes a session.
+reset_sessions = getattr(utils, "reset_sessions", lambda: None)
 
 
 class Hub(ThreadingHTTPServer):
@@ -94,6 +96,7 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
+    reset_sessions()
 
 
 def assert_is(block, folder, layer=0):
@@ -143,6 +146,7 @@ def test_quantize_takes_weights_and_other_files_from_one_commit(hub, tmp_path, m
 def test_offline_what_was_fetched_loads_and_the_rest_is_not_called_missing(hub, monkeypatch):
     NVFP4MoE.from_pretrained(ID, 1, revision="v1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    reset_sessions()
     assert_is(NVFP4MoE.from_pretrained(ID, 1, revision="v1"), SHARDED, 1)
     with pytest.raises(CheckpointError, match="did not give its model-0000"):
         NVFP4MoE.from_pretrained(ID, 0, revision="v1")
