@@ -16,12 +16,13 @@ def register() -> None:
         import paddle
 
         from paddle_moe_ops import _native
-        from paddle_moe_ops._integrations.fastdeploy import wrappers
+        from paddle_moe_ops._integrations.fastdeploy import logs, wrappers
         from paddle_moe_ops.quantization import NVFP4Config
 
         if paddle.device.get_device() != "cpu" and not _native.HAS_CUDA:
             raise RuntimeError("it was built without nvcc, so it has no GPU kernels")
         wrappers.install(NVFP4Config)
+        logs.send_to_fastdeploy()
     except Exception as error:
         raise RuntimeError(
             f"the FastDeploy plugin paddle_moe_ops cannot start: {error}\n"

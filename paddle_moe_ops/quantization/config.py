@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_moe_ops._format import BLOCK_SIZE
-from paddle_moe_ops._integrations.fastdeploy import names
+from paddle_moe_ops._integrations.fastdeploy import names, routing
 from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     CheckpointIndex,
     StoredLayer,
@@ -87,12 +87,15 @@ class NVFP4Config:
     def get_quant_method(self, layer: Any) -> NVFP4MoEMethod | NVFP4LinearMethod | None:
         """None for a layer that stays 16-bit."""
         if names.is_moe(layer):
-            return NVFP4MoEMethod(self) if self._is_nvfp4(layer) else None
-        if hasattr(layer, "weight_shape") and self._is_nvfp4(layer):
+            if self.is_nvfp4(layer):
+                return NVFP4MoEMethod(self)
+            routing.require_fastdeploys(layer)
+        elif hasattr(layer, "weight_shape") and self.is_nvfp4(layer):
             return NVFP4LinearMethod(self)
         return None
 
-    def _is_nvfp4(self, layer: Any) -> bool:
+    def is_nvfp4(self, layer: Any) -> bool:
+        """Whether an MoE or linear layer gets one of our methods."""
         name, is_moe = names.name_of(layer), names.is_moe(layer)
         folder = setting(layer, "model_config.model")
         if self.quantize_on_load:

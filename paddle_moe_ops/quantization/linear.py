@@ -15,10 +15,11 @@ class NVFP4LinearMethod(Method[F.PackedWeight]):
 
     def create_weights(self, layer: Any, **attributes: Any) -> None:
         """Add `weight`, `weight_scale`, `weight_scale_2` and `input_scale`, like ModelOpt's."""
-        require_servable(layer, dense=True)
+        from_floats = self.quant_config.quantize_on_load
+        require_servable(layer, dense=True, from_floats=from_floats)
         k, n = layer.weight_shape
         self._require_blocks(layer, input_size=k, output_size=n)
-        layer.nvfp4_loader = LinearLoader(layer, attributes, self.quant_config.quantize_on_load)
+        layer.nvfp4_loader = LinearLoader(layer, attributes, from_floats)
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
         bias = layer.bias if getattr(layer, "with_bias", False) else None

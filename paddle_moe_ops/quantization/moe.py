@@ -7,7 +7,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops._integrations.fastdeploy import deep_ep
+from paddle_moe_ops._integrations.fastdeploy import deep_ep, routing
 from paddle_moe_ops._integrations.fastdeploy.experts_loader import ExpertsLoader
 from paddle_moe_ops._integrations.fastdeploy.settings import require_servable, setting
 from paddle_moe_ops._weights.submodules import Experts
@@ -34,7 +34,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
 
     def init_ep(self, layer: Any) -> None:
         """Use Paddle's collectives if the layer has an `ep_group`, and else FastDeploy's DeepEP."""
-        require_servable(layer, dense=False)
+        require_servable(layer, dense=False, from_floats=self.quant_config.quantize_on_load)
         if getattr(layer, "ep_group", None) is None:
             self.ep_prefill_runner, self.ep_decoder_runner = deep_ep.create_runners(layer)
             return
@@ -55,7 +55,8 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         **attributes: Any,
     ) -> None:
         """Add `up_gate_proj_*` and `down_proj_*` for this rank's sizes. Gate's rows come first."""
-        require_servable(layer, dense=False)
+        from_floats = self.quant_config.quantize_on_load
+        require_servable(layer, dense=False, from_floats=from_floats)
         activation = getattr(layer, "activation", "swiglu")
         if activation != "swiglu" or getattr(layer, "with_bias", False):
             found = "biases" if activation == "swiglu" else f"the activation {activation!r}"
@@ -63,7 +64,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         width = moe_intermediate_size
         self._require_blocks(layer, hidden_size=hidden_size, moe_intermediate_size=width)
         experts = Experts("", num_experts, hidden_size, width)
-        from_floats = self.quant_config.quantize_on_load
+        layer.nvfp4_routing = routing.of_checkpoint(layer)
         layer.nvfp4_loader = ExpertsLoader(layer, attributes, from_floats, experts)
 
     def apply(
@@ -167,19 +168,8 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
             ids, weights = runner.moe_select(layer, logits.astype("float32"))
             return ids, weights
         bias = getattr(layer, "gate_correction_bias", None)  # ERNIE sets it after construction
-        if getattr(layer, "topk_method", "") != "noaux_tc":
-            # FastDeploy always normalizes these, whatever `renormalize` is, and never scales them.
-            return F.moe_route(logits, layer.top_k, correction_bias=bias)
-        return F.moe_route(
-            logits,
-            layer.top_k,
-            scoring="sigmoid",
-            correction_bias=bias,
-            n_group=max(layer.n_group, 1),
-            topk_group=max(layer.topk_group, 1),
-            renormalize=layer.renormalize,
-            routed_scaling_factor=layer.routed_scaling_factor,
-        )
+        settings = layer.nvfp4_routing or routing.of_layer(layer)
+        return F.moe_route(logits, layer.top_k, correction_bias=bias, **settings._asdict())
 
 
 def _ready(runner: Any) -> Any:

@@ -8,6 +8,7 @@ import json
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import fastdeploy_import  # noqa: F401
 
@@ -18,6 +19,7 @@ import reference
 from fastdeploy import config
 from fastdeploy.model_executor import utils
 from fastdeploy.model_executor.layers import activation, linear, quantization
+from fastdeploy.model_executor.layers.quantization import fp8_utils
 from fastdeploy.model_executor.model_loader import DefaultModelLoaderV1, get_model_loader
 from fastdeploy.platforms import current_platform
 from paddle.distributed import fleet
@@ -53,6 +55,7 @@ paddle.Tensor.__add__ = _add
 type(current_platform).is_cuda = lambda _: True
 paddle.device.cuda.get_device_properties = lambda *_: SimpleNamespace(major=9, minor=0)
 paddle.Tensor.cuda = lambda self: self._copy_to(paddle.framework._current_expected_place(), True)
+fp8_utils.deep_gemm = Mock()  # importing FastDeploy's own methods asks for it
 utils._support_new_h2d = False
 utils.is_paddle_support_v1_loader = lambda: True
 DefaultModelLoaderV1.clean_memory_fragments = lambda _: None

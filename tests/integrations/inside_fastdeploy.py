@@ -7,11 +7,11 @@ import copy
 import importlib
 import inspect
 import json
+import logging
 import re
 import sys
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import fastdeploy_worker as worker
 
@@ -21,11 +21,11 @@ import paddle
 import pytest
 import reference
 from deep_ep_buffer import Buffer
+from fastdeploy import utils as fastdeploy_utils
 from fastdeploy.model_executor import load_weight_utils, utils
 from fastdeploy.model_executor.layers import quantization
 from fastdeploy.model_executor.layers.linear import LinearBase
 from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMethodBase
-from fastdeploy.model_executor.layers.quantization import fp8_utils
 from fastdeploy.model_executor.model_loader import default_loader_v1
 from files import WEIGHTS, altered, edit, expected_of, write_tensors
 from reference_quantizer import quantize
@@ -44,6 +44,7 @@ MERGED = {
     "qkv_a_proj_with_mqa": ["q_a_proj", "kv_a_proj_with_mqa"],
     "up_gate_proj": ["gate_proj", "up_proj"],
 }
+MIX = {"quantization": "mix_quant", "moe_quant_type": "nvfp4"}
 # The models round to bfloat16 between the shared expert's steps, and again after adding it.
 BLOCK_TOLERANCE = 0.008
 
@@ -52,6 +53,16 @@ BLOCK_TOLERANCE = 0.008
 def stand_in_for_deep_ep(monkeypatch):
     module = SimpleNamespace(Buffer=Buffer)
     monkeypatch.setattr(paddle.distributed.communication, "deep_ep", module, raising=False)
+
+
+@pytest.fixture
+def console():
+    """The messages that reach FastDeploy's console logger."""
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    fastdeploy_utils.console_logger.addHandler(handler)
+    yield messages
+    fastdeploy_utils.console_logger.removeHandler(handler)
 
 
 def block_of(model, number):
@@ -345,14 +356,64 @@ def test_rope_parameters_of_a_vision_model(cpu, tmp_path):
     assert new.rope_scaling.items() >= old.rope_scaling.items()
 
 
-def test_a_quantized_kv_cache_is_mentioned(cpu, tmp_path, caplog):
+def test_a_quantized_kv_cache_is_mentioned(cpu, tmp_path, console):
     whole_model(SPLIT, tmp_path)
     worker.configure(tmp_path)
-    assert "KV cache" not in caplog.text
+    assert "KV cache" not in str(console)
     settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}
     edit(tmp_path / "hf_quant_config.json", quantization=settings)
+    worker.configure(tmp_path, MIX | {"kv_cache_quant_type": "block_wise_fp8"})
+    assert "KV cache" not in str(console)
     worker.configure(tmp_path)
-    assert "the cache stays 16-bit" in caplog.text
+    assert "the cache stays 16-bit" in str(console)
+
+
+def test_the_log_says_what_was_loaded(cpu, tmp_path, console):
+    tensors = whole_model(QWEN, tmp_path, "modelopt")
+    worker.load(tmp_path)
+    layers = json.loads((tmp_path / "config.json").read_text())["num_hidden_layers"]
+    (line,) = (message for message in console if "loaded" in message)
+    assert f"{layers} MoE layers and {2 * layers} linear layers as NVFP4 (W4A16), 0 of" in line
+    stored = sum(array.nbytes for name, array in tensors.items() if "_proj." in name)
+    assert stored <= int(re.search(r"([\d,]+) bytes", line)[1].replace(",", "")) < 1.05 * stored
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"norm_topk_prob": False},
+        {"norm_topk_prob": None},  # Qwen3's default is not to
+        {"norm_topk_prob": False, "model_type": "a_family_that_only_fastdeploy_knows"},
+    ],
+)
+def test_the_checkpoint_decides_whether_to_normalize(device, tmp_path, settings):
+    tensors = whole_model(SPLIT, tmp_path, **settings)
+    x, prefix = expected_of(SPLIT)[1]["x"], "model.layers.0.mlp"
+    block = block_of(worker.load(tmp_path), 0)
+    logits = x @ matrix_of(tensors, f"{prefix}.gate").T
+    routing = reference.route(logits, block.experts.top_k, "softmax", 0, 1, 1)
+    expected = reference.moe(x, experts_of(tensors, prefix, 8), *routing)
+    assert_close(block(tensor(x, "bfloat16"), None), expected, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        (DEEPSEEK, {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),
+        (DEEPSEEK, {"topk_method": "group_limited_greedy"}, "topk_method = 'group_limited"),
+        (SPLIT, {"hidden_act": "gelu"}, "hidden_act 'gelu', but FastDeploy runs plain SwiGLU"),
+    ],
+)
+def test_settings_that_fastdeploy_passes_over_are_refused(cpu, tmp_path, name, settings, message):
+    whole_model(name, tmp_path, **settings)
+    with pytest.raises(CheckpointError, match=message):
+        worker.load(tmp_path)
+
+
+def test_16_bit_experts_that_fastdeploy_would_normalize_are_refused(cpu, tmp_path):
+    whole_model("qwen3_moe_bf16", tmp_path, norm_topk_prob=False)
+    with pytest.raises(CheckpointError, match=r"0.mlp.experts is not NVFP4.*renormalize=False"):
+        worker.load(tmp_path, {"quantization": "nvfp4", "ignore": ["model.layers.0.*"]})
 
 
 def test_weights_survive_defragmenting(device, tmp_path):
@@ -520,6 +581,66 @@ def test_the_output_of_quantize(device, tmp_path):
     assert_close(block.experts(tensor(x, "bfloat16"), block.gate), routed, "bfloat16")
 
 
+@pytest.mark.parametrize("paddle_format", [False, True])
+def test_mix_quant_quantizes_on_load(device, tmp_path, paddle_format):
+    name = "ernie4_5_moe_bf16"
+    whole_model(name, tmp_path)
+    if paddle_format:
+        as_paddle_format(tmp_path)
+    mixed, plain = worker.load(tmp_path, MIX.copy()), worker.load(tmp_path, "nvfp4")
+    assert not nvfp4_layers(mixed)
+    x = tensor(expected_of(name)[1]["x"], "bfloat16")
+    np.testing.assert_array_equal(*(floats(block_of(m, 1)(x, None)) for m in (mixed, plain)))
+
+
+def test_mix_quant_with_nvfp4_dense_layers(device, tmp_path):
+    whole_model(name := "ernie4_5_moe_bf16", tmp_path)
+    model = worker.load(tmp_path, MIX | {"dense_quant_type": "nvfp4"})
+    assert nvfp4_layers(model) == linear_layers(model).keys()
+    run_block([model], name, "out_nvfp4")
+
+
+@pytest.mark.parametrize(("name", "kind"), [(GLM, "nvfp4"), (DEEPSEEK, "modelopt_fp4")])
+def test_mix_quant_keeps_what_a_checkpoint_has_as_nvfp4(device, tmp_path, name, kind):
+    tensors = whole_model(name, tmp_path)
+    flag = MIX | {"moe_quant_type": kind, "kv_cache_quant_type": "block_wise_fp8"}
+    model = worker.load(tmp_path, flag)
+    caches = {getattr(layer, "cache_quant_type_str", None) for layer in model.sublayers()}
+    assert caches == {None, "block_wise_fp8"}
+    assert nvfp4_layers(model) == {layer for layer in linear_layers(model) if ".mlp." in layer}
+    run_block([model], name)
+    check_linear_layers(model, tensors)
+
+
+def test_mix_quant_names_a_missing_tensor(cpu, tmp_path):
+    whole_model("qwen3_moe_bf16", tmp_path)
+    with altered(tmp_path) as tensors:
+        del tensors["model.layers.0.mlp.experts.5.up_proj.weight"]
+    with pytest.raises(CheckpointError, match=r"lacks weight of .*experts \(expert 5, up\)$"):
+        worker.load(tmp_path, MIX.copy())
+
+
+@pytest.mark.parametrize(
+    ("attention", "settings", "message"),
+    [
+        ("bf16", {"moe_quant_type": "modelopt_fp4"}, "modelopt_fp4 needs an NVFP4 checkpoint"),
+        ("fp8", {}, r"_proj.weight is F8_E4M3, but mix_quant with nvfp4 needs a 16-bit"),
+        ("bf16", {"kv_cache_quant_type": "float8_e4m3fn"}, "no scales for the quantized KV cache"),
+    ],
+)
+def test_mixes_that_are_refused(cpu, tmp_path, attention, settings, message):
+    whole_model("qwen3_moe_bf16", tmp_path, attention)
+    with pytest.raises(ValueError, match=message):
+        worker.load(tmp_path, MIX | settings)
+
+
+def test_other_mixes_are_left_alone():
+    settings = {"moe_quant_type": "wint4", "dense_quant_type": "wint8", "is_quantized": True}
+    config = quantization.get_quantization_config("mix_quant").from_config(settings)
+    assert not config.is_checkpoint_bf16
+    assert type(config.get_quant_method(SimpleNamespace())).__name__.endswith("OnlyLinearMethod")
+
+
 def test_other_checkpoints_are_left_alone(cpu, tmp_path):
     fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignore": ["lm_head"]}
     whole_model("qwen3_moe_bf16", tmp_path, "fp8", quantization_config=fp8)
@@ -530,8 +651,7 @@ def test_other_checkpoints_are_left_alone(cpu, tmp_path):
     assert iterator(str(tmp_path)).gi_code is iterator.__wrapped__(str(tmp_path)).gi_code
 
 
-def test_other_methods_are_left_alone(monkeypatch):
-    monkeypatch.setattr(fp8_utils, "deep_gemm", Mock())  # which importing them asks for
+def test_other_methods_are_left_alone():
     assert quantization.get_quantization_config("modelopt_fp4") is NVFP4Config
     assert quantization.get_quantization_config("wint8").__name__ == "WINT8Config"
     with pytest.raises(ValueError, match="Invalid quantization method"):

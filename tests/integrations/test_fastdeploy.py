@@ -5,6 +5,7 @@ FASTDEPLOY_SRC names source trees, separated like PATH. Without it, an installed
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -77,4 +78,5 @@ def test_the_plugin_is_in_time_for_the_config_that_loads_it(tree, tmp_path):
     """
     result = run(tree, "-c", script)
     assert "'quant_algo': 'NVFP4'" in result.stdout
-    assert result.stdout.count("serves the quantization methods modelopt_fp4, nvfp4") == 1
+    in_fastdeploys_format = r"\[line:\d+\] .* serves the quantization methods modelopt_fp4, nvfp4"
+    assert len(re.findall(in_fastdeploys_format, result.stdout)) == 1

@@ -1,6 +1,7 @@
 """The quantization methods without FastDeploy. test_fastdeploy.py has them inside it."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -146,6 +147,16 @@ def test_static_graph(cpu):
 
 def test_expert_parallel_on_paddles_collectives(tmp_path):
     launch(Path(__file__).with_name("ranks_quantization.py"), 2, tmp_path)
+
+
+@pytest.mark.parametrize("flags", [[], ["--on-load"]], ids=["checkpoint", "on-load"])
+def test_the_allocator_holds_little_more_than_the_packs(gpu, flags):
+    command = [sys.executable, Path(__file__).with_name("measure_allocator.py"), gpu, *flags]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert done.returncode == 0, done.stderr
+    sizes = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
+    assert 1 <= sizes["held_bytes"] / sizes["packed_bytes"] <= 1.01
 
 
 def test_misuse_is_named(cpu):

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from paddle_moe_ops._integrations.fastdeploy import mix_quant
 from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import find_shards
 from paddle_moe_ops.checkpoint.config import language_model, section
 from paddle_moe_ops.checkpoint.folder import Folder
@@ -11,16 +12,21 @@ from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG, Format
 _log = logging.getLogger(__name__)
 
 
-def declare_nvfp4(model_config: Any) -> None:
+def declare_nvfp4(model_config: Any, flag: dict[str, Any]) -> None:
     """Restate any NVFP4 checkpoint's settings in the one form that FastDeploy accepts.
 
-    That form has no exclusions, which FastDeploy would match against the wrong names.
+    That form has no exclusions, which FastDeploy would match against the wrong names. `flag` is
+    `--quantization`.
     """
     folder = Folder(model_config.model)
     config = folder.read_json("config.json")
     Format(folder, config)  # refuses the formats that only look like NVFP4
     model_config.quantization_config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     model_config.model_format = "torch"
+    if mix_quant.names_nvfp4(flag):
+        model_config.quantization_config = None  # which would take priority over the flag
+        if flag.get("kv_cache_quant_type"):
+            return
 
     beside = folder.read_json(QUANT_CONFIG) if folder.find(QUANT_CONFIG) else {}
     declared = language_model(config).get("quantization_config"), beside.get("quantization", beside)
@@ -28,7 +34,7 @@ def declare_nvfp4(model_config: Any) -> None:
     if any(s.get("kv_cache_quant_algo") or s.get("kv_cache_scheme") for s in settings):
         _log.warning(
             "the checkpoint asks for a quantized KV cache, but the cache stays 16-bit: "
-            "it takes twice the memory of an FP8 one"
+            "it takes twice the memory of an FP8 one, which --quantization with mix_quant can give"
         )
 
 

@@ -15,7 +15,7 @@ def setting(layer: Any, path: str) -> Any:
     )
 
 
-def require_servable(layer: Any, *, dense: bool) -> None:
+def require_servable(layer: Any, *, dense: bool, from_floats: bool) -> None:
     """Refuses at the start what would give wrong results, or fail in the middle of serving."""
 
     def is_set(variable: str) -> bool:
@@ -29,9 +29,7 @@ def require_servable(layer: Any, *, dense: bool) -> None:
             dense and is_set("FD_USE_BLOCK_WISE_CUDA_GRAPH")
         ),
         "FD_NVFP4_LOAD_BLOCKSCALE_LEAVE=1, which declares the experts' block scales swizzled": (
-            not dense
-            and is_set("FD_NVFP4_LOAD_BLOCKSCALE_LEAVE")
-            and not setting(layer, "quant_config.quantize_on_load")
+            not dense and not from_floats and is_set("FD_NVFP4_LOAD_BLOCKSCALE_LEAVE")
         ),
         "--dynamic-load-weight, which replaces the weights of a running model": (
             setting(layer, "load_config.dynamic_load_weight")

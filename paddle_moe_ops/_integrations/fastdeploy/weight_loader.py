@@ -83,6 +83,8 @@ class WeightLoader(ABC):
             # Now, not when the garbage collector runs: the next layer's packing needs the memory.
             getattr(self._layer, name)._clear_data()
             delattr(self._layer, name)
+        if not all(self._stems.values()):
+            _release_free_chunks()
         packed: F.PackedExperts | F.PackedWeight = (
             weights.matrix if isinstance(weights, LinearWeights) else weights
         )
@@ -128,7 +130,8 @@ class WeightLoader(ABC):
                 list(size), dtype=dtype, default_initializer=paddle.nn.initializer.Constant(blank)
             )
             parameter.stop_gradient = True
-            vars(parameter).update(attributes)
+            # Without a `tensor_track` of None, mix_quant would finish the layer after each tensor.
+            vars(parameter).update(attributes, tensor_track=None)
             if self._layer_loader is not None:
                 parameter.weight_loader = partial(load, stem, suffix)
             self._layer.add_parameter(stem + suffix, parameter)
@@ -148,6 +151,12 @@ class WeightLoader(ABC):
     def _push(self, stem: str, suffix: str, tensor: Any, matrices: list[Matrix]) -> None:
         """Take a checkpoint's tensor, whose rows are divided equally among `matrices`."""
         self._stems[stem] = True
+        self._push_matrices(stem, suffix, tensor, matrices)
+        store = self._open_store(stem)
+        if not any(map(store.is_missing, store.entries)):
+            _release_free_chunks()
+
+    def _push_matrices(self, stem: str, suffix: str, tensor: Any, matrices: list[Matrix]) -> None:
         if suffix == GLOBAL_SCALE:
             for matrix in matrices:
                 self._push_global_scale(stem, tensor, matrix)
@@ -232,3 +241,13 @@ class WeightLoader(ABC):
 
     def _describe(self, suffix: str, matrix: Matrix) -> str:
         return f"{suffix} of {self._title}" + (f" ({matrix})" if str(matrix) else "")
+
+
+def _release_free_chunks() -> None:
+    """Call this once a layer is packed, and its weights in the checkpoint layout are freed.
+
+    Paddle would cut later weights out of those chunks, and it cannot return a chunk that is partly
+    in use. FastDeploy gives the KV cache only the memory that the allocator does not hold.
+    """
+    if paddle.device.get_device() != "cpu":
+        paddle.device.empty_cache()

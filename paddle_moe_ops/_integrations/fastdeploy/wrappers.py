@@ -3,23 +3,20 @@
 Each wrapper gets the original first, and leaves other methods and other checkpoints to it.
 """
 
-import functools
-import importlib
-import inspect
-import sys
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from paddle_moe_ops._integrations.fastdeploy import model_config
+from paddle_moe_ops._integrations.fastdeploy import logs, mix_quant, model_config, tokenizer
 from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     CheckpointIndex,
     find_shards,
     holds_nvfp4,
 )
+from paddle_moe_ops._integrations.fastdeploy.patching import Function, wrap_all
 from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD
 
-Function = Callable[..., Any]
 _EXECUTOR = "fastdeploy.model_executor"
+_MIX_QUANT = f"{_EXECUTOR}.layers.quantization.mix_quant"
 
 
 def _get_quantization_config(config_class: type, original: Function, quantization: str) -> Any:
@@ -28,12 +25,17 @@ def _get_quantization_config(config_class: type, original: Function, quantizatio
 
 def _read_model_config(original: Function, self: Any) -> None:
     original(self)
-    chosen = self.quantization
-    if holds_nvfp4(self.model):
-        model_config.declare_nvfp4(self)
-        model_config.translate_transformers_5(self)
-    elif (chosen.get("quantization") if isinstance(chosen, dict) else chosen) == ON_LOAD:
-        model_config.translate_transformers_5(self)
+    flag = self.quantization
+    flag = flag if isinstance(flag, dict) else {"quantization": flag}
+    self.holds_nvfp4 = holds_nvfp4(self.model)
+    if self.holds_nvfp4:
+        model_config.declare_nvfp4(self, flag)
+    elif mix_quant.names_nvfp4(chosen := self.quantization_config or flag):
+        mix_quant.require_floats(self.model, chosen)
+    elif flag.get("quantization") != ON_LOAD:
+        return
+    model_config.translate_transformers_5(self)
+    tokenizer.translate_transformers_5(self.model)
 
 
 def _get_weight_iterator(original: Function, model_path: str, *args: Any, **kwargs: Any) -> Any:
@@ -59,52 +61,24 @@ def _rename_suffixes(
     return original(fd_config, *args, **kwargs)
 
 
-def install(config_class: type) -> None:
-    """Have FastDeploy serve our quantization methods with `config_class`.
+def _process_final_after_loading(original: Function, model: Any, fd_config: Any) -> None:
+    original(model, fd_config)
+    mix_quant.finish(model, fd_config.quant_config)
+    logs.report_loaded(model)
 
-    Changes nothing unless every original is there, with the first argument expected of it.
-    """
-    get_config = functools.partial(_get_quantization_config, config_class)
-    rename_suffixes = functools.partial(_rename_suffixes, config_class)
+
+def install(config_class: type) -> None:
+    """Have FastDeploy serve our quantization methods with `config_class`."""
+    get_config = partial(_get_quantization_config, config_class)
+    rename_suffixes = partial(_rename_suffixes, config_class)
     wrappers: dict[tuple[str, str], Function] = {
         (f"{_EXECUTOR}.layers.quantization", "get_quantization_config"): get_config,
         ("fastdeploy.config", "ModelConfig.read_model_config"): _read_model_config,
         (f"{_EXECUTOR}.load_weight_utils", "get_weight_iterator"): _get_weight_iterator,
         (f"{_EXECUTOR}.utils", "is_pre_sliced_weight"): _is_pre_sliced_weight,
         (f"{_EXECUTOR}.utils", "rename_offline_ckpt_suffix_to_fd_suffix"): rename_suffixes,
+        (f"{_EXECUTOR}.utils", "process_final_after_loading"): _process_final_after_loading,
+        (_MIX_QUANT, "MixQuantConfig.__init__"): partial(mix_quant.init, config_class),
+        (_MIX_QUANT, "MixQuantConfig.get_quant_method"): mix_quant.get_quant_method,
     }
-    found = [(*_find(*place, wrapper), wrapper) for place, wrapper in wrappers.items()]
-    for owner, name, wrapper in found:
-        _replace(owner, name, wrapper)
-
-
-def _find(module: str, path: str, wrapper: Function) -> tuple[Any, str]:
-    class_name, _, name = path.rpartition(".")
-    expected = list(inspect.signature(wrapper).parameters)[1]
-    try:
-        owner = importlib.import_module(module)
-        owner = getattr(owner, class_name) if class_name else owner
-        if list(inspect.signature(getattr(owner, name)).parameters)[:1] != [expected]:
-            raise TypeError("its arguments have changed")
-    except (ImportError, AttributeError, TypeError) as error:
-        raise RuntimeError(
-            f"it needs {module}.{path}({expected}), as in FastDeploy 2.5 and 2.6: {error}"
-        ) from error
-    return owner, name
-
-
-def _replace(owner: Any, name: str, wrapper: Function) -> None:
-    original = getattr(owner, name)
-    if getattr(original, "wrapped_by", None) == __name__:
-        return
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    vars(wrapped)["wrapped_by"] = __name__
-    # Modules that are loaded already may have imported the original by name.
-    modules = [module for key, module in sys.modules.copy().items() if key.startswith("fastdeploy")]
-    for holder in filter(None, (owner, *modules)):
-        if vars(holder).get(name) is original:
-            setattr(holder, name, wrapped)
+    wrap_all(wrappers)
