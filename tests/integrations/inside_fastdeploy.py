@@ -306,7 +306,8 @@ def test_tensors_missing_from_16_bit_experts_are_named(cpu, tmp_path, lost, mess
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("weight_scale_2", np.float32("nan"), r"weight_scale_2 of .*\(expert 1, up\) is nan"),
+        ("weight_scale_2", np.float32("nan"), r"experts.1.up_proj.weight_scale_2 is nan"),
+        ("weight_scale_2", np.float32(1e4), r"experts.1.up_proj.weight_scale_2 .* inverted"),
         ("weight_scale", np.full((192, 8), 0x7F, np.uint8), r"layers.0.mlp.experts: .*NaN"),
         ("weight_scale", np.ones((192, 8), np.float32), "must be float8_e4m3fn, but is float32"),
         ("pre_quant_scale", np.ones(128, np.float32), "NVFP4_AWQ"),
@@ -318,6 +319,28 @@ def test_bad_tensors_are_named(cpu, tmp_path, name, value, message):
         tensors[f"model.layers.0.mlp.experts.1.up_proj.{name}"] = np.asarray(value)
     with pytest.raises(CheckpointError, match=message):
         worker.load(tmp_path)
+
+
+def test_inverted_divisors_are_named(cpu, tmp_path):
+    whole_model("qwen3_moe_ct", tmp_path)
+    with altered(tmp_path) as tensors:
+        tensors |= {n: 1 / t for n, t in tensors.items() if n.endswith("weight_global_scale")}
+    with pytest.raises(CheckpointError, match=r"weight_global_scale .* inverted"):
+        worker.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "stop"),
+    [(SPLIT, None, 1), (SPLIT, None, 0.8), ("qwen3_moe_bf16", "nvfp4", 1)],
+    ids=["the end", "a part", "on load"],
+)
+def test_a_stopped_download_is_named(cpu, tmp_path, name, flag, stop):
+    whole_model(name, tmp_path)
+    data = np.memmap(tmp_path / WEIGHTS, np.uint8)
+    data[len(data) * 2 // 3 : int(len(data) * stop)] = 0
+    data.flush()
+    with pytest.raises(CheckpointError, match=f"{WEIGHTS} has only zeros .* incomplete download"):
+        worker.load(tmp_path, flag)
 
 
 def test_int8_beside_nvfp4_is_refused(cpu, tmp_path):
@@ -402,6 +425,7 @@ def test_the_checkpoint_decides_whether_to_normalize(device, tmp_path, settings)
         (DEEPSEEK, {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),
         (DEEPSEEK, {"topk_method": "group_limited_greedy"}, "topk_method = 'group_limited"),
         (SPLIT, {"hidden_act": "gelu"}, "hidden_act 'gelu', but FastDeploy runs plain SwiGLU"),
+        (GLM, {"swiglu_limit": 10}, "a swiglu_limit, but FastDeploy runs plain SwiGLU"),
     ],
 )
 def test_settings_that_fastdeploy_passes_over_are_refused(cpu, tmp_path, name, settings, message):

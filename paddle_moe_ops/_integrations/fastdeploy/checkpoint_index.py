@@ -17,11 +17,12 @@ from paddle_moe_ops._integrations.fastdeploy.names import layer_of
 from paddle_moe_ops.checkpoint import codec, fp8
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
-from paddle_moe_ops.checkpoint.matrices import Matrices, Names, read_weight
+from paddle_moe_ops.checkpoint.matrices import Matrices, Names, read_global_scale, read_weight
 from paddle_moe_ops.checkpoint.shards import FLOATS, INDEX, SINGLE_FILE, Shards
 
 _log = logging.getLogger(__name__)
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
+_MATRICES = (".weight", ".weight_packed", ".weight_scale")
 _OF_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 _UNSUPPORTED = {
     "pre_quant_scale": "NVFP4_AWQ and NVFP4_SVD are not supported",
@@ -42,6 +43,13 @@ def holds_nvfp4(folder: str | os.PathLike[str]) -> bool:
         return any(name.endswith(_GLOBAL_SCALES) for name in find_shards(folder) or ())
     except CheckpointError:
         return False  # whether it can be read is for FastDeploy to say
+
+
+def require_downloaded(folder: str | os.PathLike[str]) -> None:
+    """Refuses a file that ends in the zeros of a stopped download."""
+    if shards := find_shards(folder):
+        for names in shards.by_file().values():
+            shards.entry(names[0])
 
 
 class StoredLayer(NamedTuple):
@@ -105,10 +113,15 @@ class CheckpointIndex:
             module = name.rpartition(".")[0]
             names = Names(f"{module}.weight")
             is_weight = name in (names.weight, names.packed)
+            # In a checkpoint that is split by ranks, another rank may have tensors of its own.
+            is_known = name in self._shards
+            if is_known and name.endswith(_MATRICES):
+                self._shards.array(name)  # refuses what a download left unwritten
             if layer_of(module) in self._packed:
-                if name == names.divisor:
-                    with np.errstate(divide="ignore"):
-                        yield names.multiplier, _on_host(1 / self._shards.read_float32(name, (1,)))
+                if name == names.divisor or (name == names.multiplier and is_known):
+                    scale = read_global_scale(self._shards, names.weight)
+                    tensor = _on_host(scale.reshape(1)) if name == names.divisor else tensor
+                    yield names.multiplier, tensor
                 else:
                     yield names.weight if is_weight else name, tensor
             elif module not in self._nvfp4 and module not in self._fp8:

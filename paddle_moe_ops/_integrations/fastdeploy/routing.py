@@ -40,7 +40,7 @@ def of_checkpoint(layer: Any) -> Routing | None:
         normalizes = config.get("norm_topk_prob")
         return routing if normalizes is None else routing._replace(renormalize=bool(normalizes))
     moe = architecture_of(config).moe
-    if moe.activation != "silu" or moe.limit is not None:
+    if moe.activation != "silu" and getattr(layer, "activation", "swiglu") == "swiglu":
         # The experts could follow, but not the shared and dense MLPs, which are FastDeploy's.
         found = f"hidden_act {moe.activation!r}" if moe.limit is None else "a swiglu_limit"
         raise CheckpointError(f"config.json has {found}, but FastDeploy runs plain SwiGLU")

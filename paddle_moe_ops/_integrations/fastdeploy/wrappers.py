@@ -11,6 +11,7 @@ from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     CheckpointIndex,
     find_shards,
     holds_nvfp4,
+    require_downloaded,
 )
 from paddle_moe_ops._integrations.fastdeploy.patching import Function, wrap_all
 from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD
@@ -32,7 +33,9 @@ def _read_model_config(original: Function, self: Any) -> None:
         model_config.declare_nvfp4(self, flag)
     elif mix_quant.names_nvfp4(chosen := self.quantization_config or flag):
         mix_quant.require_floats(self.model, chosen)
-    elif flag.get("quantization") != ON_LOAD:
+    elif flag.get("quantization") == ON_LOAD:
+        require_downloaded(self.model)
+    else:
         return
     model_config.translate_transformers_5(self)
     tokenizer.translate_transformers_5(self.model)
