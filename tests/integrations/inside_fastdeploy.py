@@ -24,7 +24,7 @@ from deep_ep_buffer import Buffer
 from fastdeploy import utils as fastdeploy_utils
 from fastdeploy.model_executor import load_weight_utils, utils
 from fastdeploy.model_executor.layers import quantization
-from fastdeploy.model_executor.layers.linear import LinearBase
+from fastdeploy.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMethodBase
 from fastdeploy.model_executor.model_loader import default_loader_v1
 from files import WEIGHTS, altered, edit, expected_of, write_tensors
@@ -634,6 +634,15 @@ def test_mix_quant_keeps_what_a_checkpoint_has_as_nvfp4(device, tmp_path, name, 
     assert nvfp4_layers(model) == {layer for layer in linear_layers(model) if ".mlp." in layer}
     run_block([model], name)
     check_linear_layers(model, tensors)
+
+
+@pytest.mark.parametrize("name", [SPLIT, "qwen3_moe_bf16"])
+def test_mix_quant_gives_fastdeploys_fp8_method_floats(cpu, tmp_path, name):
+    whole_model(name, tmp_path)
+    whole = worker.configure(tmp_path, MIX | {"dense_quant_type": "block_wise_fp8"})
+    layer = ReplicatedLinear(whole, "model.layers.0.self_attn.o_proj", 128, 128)
+    assert type(layer.quant_method).__name__ == "BlockWiseFP8LinearMethod"
+    assert layer.weight.dtype == paddle.bfloat16  # until it has been loaded, and is quantized
 
 
 def test_mix_quant_names_a_missing_tensor(cpu, tmp_path):

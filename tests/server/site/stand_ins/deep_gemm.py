@@ -1,17 +1,16 @@
-"""FastDeploy's FP8 linear layers: DeepGEMM, and the operator that quantizes its input."""
+"""FastDeploy's FP8 linear layers: DeepGEMM, and Paddle's kernel that quantizes its input."""
 
 import numpy as np
 
 from stand_ins.arrays import floats, tensor_of, to_fp8, view
-from stand_ins.registry import operator
 
 BLOCK = 128
 
 
-@operator
-def per_token_quant_padding(x, block, *_):
-    codes, scales = to_fp8(floats(x).reshape(x.shape[0], -1, block))
-    return tensor_of(codes.reshape(x.shape), "float8_e4m3fn"), tensor_of(scales, "float32")
+def fp8_quant_blockwise(x, using_pow2_scale, output_scale_transpose, using_ue8m0_scale):
+    assert output_scale_transpose and not (using_pow2_scale or using_ue8m0_scale)
+    codes, scales = to_fp8(floats(x).reshape(x.shape[0], -1, BLOCK))
+    return tensor_of(codes.reshape(x.shape), "float8_e4m3fn"), tensor_of(scales.T, "float32")
 
 
 def ceil_div(a, b):

@@ -8,6 +8,7 @@ import paddle.nn.functional as F
 
 from stand_ins.arrays import floats, rms_norm, tensor_of, view
 from stand_ins.attention import flash_attn_unpadded
+from stand_ins.deep_gemm import fp8_quant_blockwise
 
 
 def is_half(value):
@@ -67,7 +68,7 @@ def unless_empty(assign):
 
 def install():
     paddle.Tensor.__setitem__ = unless_empty(paddle.Tensor.__setitem__)
-    for name in ("matmul", "add", "multiply"):
+    for name in ("matmul", "add", "multiply", "abs"):
         setattr(paddle._C_ops, name, in_float32(getattr(paddle._C_ops, name)))
     for name in ("__add__", "__mul__"):
         setattr(paddle.Tensor, name, in_float32(getattr(paddle.Tensor, name)))
@@ -76,4 +77,5 @@ def install():
     sys.modules["paddle.nn.functional.flash_attention"].flash_attn_unpadded = flash_attn_unpadded
     paddle.incubate.nn.functional.fused_rms_norm = fused_rms_norm
     paddle.incubate.nn.functional.fused_bias_act = fused_bias_act
+    paddle.incubate.nn.functional.fp8_quant_blockwise = fp8_quant_blockwise
     F.log_softmax, paddle.tensor.top_p_sampling = log_softmax, top_p_sampling
