@@ -1,7 +1,7 @@
 // Times and checks builds of the kernel library side by side, with neither Paddle nor PyTorch.
 //
 // The cells, the routing and the timing method are those of fused_moe.py. Each build is loaded with
-// dlopen and packs the weights itself, so builds may differ in all but the structs of params.h and
+// dlopen and packs the weights itself, so builds may differ in all but the structs of csrc/ops and
 // the size of a packed matrix.
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
@@ -18,8 +18,9 @@
 #include <string>
 #include <vector>
 
-#include "cuda/api.h"
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
+#include "ops/fused_moe.h"
+#include "ops/pack.h"
 
 namespace {
 
@@ -359,7 +360,7 @@ bool same_bits(const Array<bf16>& first, const Array<bf16>& second) {
 
 struct Library {
   decltype(&moe::cuda::pack) pack;
-  decltype(&moe::cuda::fused_moe_scratch_bytes) scratch_bytes;
+  decltype(&moe::cuda::fused_moe_workspace_bytes) workspace_bytes;
   decltype(&moe::cuda::fused_moe) fused_moe;
 
   explicit Library(const std::string& path) {
@@ -370,41 +371,41 @@ struct Library {
       if (!function) throw std::runtime_error(dlerror());
     };
     find(pack, "_ZN3moe4cuda4packERKNS_12RepackParamsEPyNS0_6StreamE");
-    find(scratch_bytes, "_ZN3moe4cuda23fused_moe_scratch_bytesERKNS_9MoeParamsE");
+    find(workspace_bytes, "_ZN3moe4cuda23fused_moe_workspace_bytesERKNS_9MoeParamsE");
     find(fused_moe, "_ZN3moe4cuda9fused_moeERKNS_9MoeParamsEPvNS0_6StreamE");
   }
 };
 
-Array<moe::packed::Unit> pack(const Library& library, const std::vector<const Weight*>& parts) {
+Array<moe::packed::Tile> pack(const Library& library, const std::vector<const Weight*>& parts) {
   moe::RepackParams p{};
   for (const Weight* part : parts) {
     p.codes[p.parts] = part->codes.data;
     p.scales[p.parts++] = reinterpret_cast<uint8_t*>(part->scales.data);
     p.matrices = part->experts, p.rows = part->rows, p.k = part->k;
   }
-  Array<moe::packed::Unit> units(p.matrices * p.panels() * moe::packed::units_of(p.k));
-  p.units = units.data;
-  const Array<moe::ScaleId> scratch(1);
-  require(library.pack(p, scratch.data, {stream, 0}) == moe::kNoScale, "packing refused a scale");
-  return units;
+  Array<moe::packed::Tile> tiles(p.matrices * p.n_tiles() * moe::k_tiles_of(p.k));
+  p.tiles = tiles.data;
+  const Array<moe::ScaleId> workspace(1);
+  require(library.pack(p, workspace.data, {stream, 0}) == moe::kNoScale, "packing refused a scale");
+  return tiles;
 }
 
 // A problem's weights, as one build packed them.
 struct Layer {
   const Library& kernels;
-  Array<moe::packed::Unit> gate_up, down;
+  Array<moe::packed::Tile> gate_up, down;
 };
 
 moe::MoeParams describe(const Problem& problem, const Layer& layer, int tokens) {
   moe::MoeParams p{};
   p.x = problem.x.data, p.dtype = moe::DType::kBFloat16, p.tokens = tokens;
-  p.hidden = problem.shape.hidden, p.intermediate = problem.shape.intermediate;
-  p.routes.ids = problem.ids.data, p.routes.weights = problem.weights.data;
-  p.routes.top_k = problem.shape.top_k, p.routes.routed = problem.shape.experts;
-  p.gated = true, p.gate_up = layer.gate_up.data, p.down = layer.down.data;
-  p.gate_scale.values = problem.gate.global.data;
-  p.up_scale.values = problem.up.global.data;
-  p.down_scale.values = problem.down.global.data;
+  const Shape& s = problem.shape;
+  const auto scale = [](const Weight& w) { return moe::GlobalScale{w.global.data, 0}; };
+  p.routes.ids = problem.ids.data, p.routes.top_k = s.top_k, p.routes.routed = s.experts;
+  p.routes.weights = problem.weights.data, p.routes.weights_dtype = moe::DType::kFloat32;
+  p.gate_up = moe::Weights::nvfp4(layer.gate_up.data, s.intermediate, s.hidden, scale(problem.up),
+                                  scale(problem.gate));
+  p.down = moe::Weights::nvfp4(layer.down.data, s.hidden, s.intermediate, scale(problem.down));
   return p;
 }
 
@@ -413,13 +414,13 @@ struct Result {
   bool repeats;
 };
 
-// One result for each build. They share the output and the scratch memory.
+// One result for each build. They share the output and the workspace.
 std::vector<Result> measure(const Problem& problem, const std::vector<Layer>& layers, int tokens) {
-  size_t scratch_bytes = 1;
+  size_t workspace_bytes = 1;
   for (const Layer& layer : layers)
-    scratch_bytes =
-        std::max(scratch_bytes, layer.kernels.scratch_bytes(describe(problem, layer, tokens)));
-  const Array<char> scratch(scratch_bytes);
+    workspace_bytes =
+        std::max(workspace_bytes, layer.kernels.workspace_bytes(describe(problem, layer, tokens)));
+  const Array<char> workspace(workspace_bytes);
   const Array<bf16> eager(int64_t{tokens} * problem.shape.hidden), replayed(eager.size);
   const std::vector<float> expected = reference(problem, {tokens});
 
@@ -427,16 +428,16 @@ std::vector<Result> measure(const Problem& problem, const std::vector<Layer>& la
   std::vector<Graph> graphs;
   for (const Layer& layer : layers) {
     moe::MoeParams p = describe(problem, layer, tokens);
-    const auto call = [&] { layer.kernels.fused_moe(p, scratch.data, {stream, 0}); };
-    eager.poison(), scratch.fill(0);
+    const auto call = [&] { layer.kernels.fused_moe(p, workspace.data, {stream, 0}); };
+    eager.poison(), workspace.fill(0);
     p.out = eager.data;
     call();
     p.out = replayed.data;
     graphs.push_back(capture(call));
-    // What the last call left in scratch memory would hide a read that comes before its write.
+    // What the last call left in the workspace would hide a read that comes before its write.
     bool repeats = true;
     for (int i = 0; i < kPoisonedReplays; ++i) {
-      replayed.poison(), scratch.poison();
+      replayed.poison(), workspace.poison();
       check(cudaGraphLaunch(graphs.back().get(), stream));
       repeats &= same_bits(eager, replayed);
     }

@@ -34,6 +34,7 @@ _ERRORS = {"Value": ValueError, "Type": TypeError, "Runtime": RuntimeError, "Mem
 _OLD_DRIVER = re.compile(r"driver version is insufficient|unsupported toolchain")
 
 LAYOUT_VERSION: int = _module.LAYOUT_VERSION
+REFUSAL_ID: int = _module.REFUSAL_ID
 Memory = _module.Memory
 HAS_CUDA = _built.has_cuda
 

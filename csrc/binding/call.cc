@@ -33,10 +33,10 @@ Call::Call(const Tensor& tensor, std::string name) : name_(std::move(name)) {
           place_);
 #ifdef MOE_WITH_CUDA
   is_gpu_ = true;
-  stream_ = current_stream(tensor);
+  run([] {}, [&](auto) { stream_ = current_stream(tensor), device_.emplace(stream_.device); });
 #else
   fail("RuntimeError", name_, " is on ", place_, ", but paddle_moe_ops was built for the CPU only.",
-       " Put nvcc on PATH and install it again");
+       " Install it again with nvcc on PATH, and PADDLE_MOE_OPS_ARCHS not set to none");
 #endif
 }
 
@@ -48,7 +48,7 @@ void* Call::aligned_data(const Tensor& tensor, const std::string& name) {
   void* const data = const_cast<void*>(tensor.data());
   if (reinterpret_cast<uintptr_t>(data) % 16 == 0) return data;
   const size_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());
-  void* const aligned = scratch(bytes);
+  void* const aligned = workspace(bytes);
   copy(aligned, data, bytes);
   return aligned;
 }
@@ -69,7 +69,7 @@ DType Call::activation_type(const Tensor& x, const std::string& name) const {
 Tensor Call::empty(const Shape& shape, DataType dtype) const {
 #if MOE_PADDLE_MAJOR < 3
   // Paddle 2.6 refuses an output that has no memory, and its empty() draws on the default stream's
-  // pool whichever stream is current: two streams would be handed the same scratch.
+  // pool whichever stream is current: two streams would be handed the same workspace.
   struct : phi::Allocator {
     const Call* call;
     AllocationPtr Allocate(size_t bytes) override {
@@ -90,7 +90,7 @@ Tensor Call::empty(const Shape& shape, DataType dtype) const {
 #endif
 }
 
-void* Call::scratch(size_t bytes) {
+void* Call::workspace(size_t bytes) {
   if (bytes == 0) return nullptr;
   return held_.emplace_back(empty({static_cast<int64_t>(bytes)}, DataType::UINT8)).data();
 }

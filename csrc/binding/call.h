@@ -1,8 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "binding/checks.h"
-#include "cpu/api.h"
-#include "cuda/api.h"
+#include "cuda/runtime/device.h"
 
 namespace moe::binding {
 
@@ -26,7 +27,7 @@ class Call {
   DType activation_type(const Tensor& x, const std::string& name) const;
 
   Tensor empty(const Shape& shape, DataType dtype) const;
-  void* scratch(size_t bytes);
+  void* workspace(size_t bytes);
   void copy(void* to, const void* from, size_t bytes) const;
 
   // `on_gpu` is a generic lambda, so that a build without CUDA never names its kernels.
@@ -56,6 +57,10 @@ class Call {
   phi::Place place_;
   bool is_gpu_ = false;
   cuda::Stream stream_{};
+#ifdef MOE_WITH_CUDA
+  // paddle::empty ignores a GPU place's id, and allocates on CUDA's current device.
+  std::optional<cuda::DeviceScope> device_;
+#endif
   std::vector<Tensor> held_;
 };
 

@@ -5,8 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "common/limits.h"
+#include "formats/nvfp4.h"
 #include "paddle/phi/api/all.h"
-#include "params.h"
 
 #if MOE_PADDLE_MAJOR >= 3
 #include "paddle/common/enforce.h"

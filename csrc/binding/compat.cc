@@ -15,14 +15,14 @@ const std::shared_ptr<phi::Allocation>& allocation_of(const Tensor& tensor) {
   return phi::DenseTensorUtils::GetHolder(dense_of(tensor));
 }
 
-RepackParams describe(Call& call, const Tensor& codes, const Tensor& scales, const Tensor& units,
+RepackParams describe(Call& call, const Tensor& codes, const Tensor& scales, const Tensor& tiles,
                       const std::string& name) {
   const Shape shape = codes.shape();
   RepackParams p{};
   p.codes[0] = call.input<BlockCodes>(codes, name);
   p.scales[0] = call.input<uint8_t>(scales, "the block scales of " + name);
   p.matrices = shape[0], p.parts = 1, p.rows = shape[1], p.k = 2 * shape[2], p.swizzled = true;
-  p.units = units_of(call, units, "the pack", {p.matrices}, p.rows, p.k);
+  p.tiles = tiles_of(call, tiles, "the pack", {p.matrices}, p.rows, p.k);
   return p;
 }
 
@@ -50,44 +50,55 @@ std::vector<Tensor> view(const Tensor& tensor, const Shape& shape, const Shape& 
 }
 
 std::vector<Tensor> pack_swizzled(const Tensor& codes, const Tensor& scales,
-                                  const OptionalTensor& units, const std::string& name) {
+                                  const OptionalTensor& tiles, const std::string& name) {
   Call call(codes, name);
   const Shape shape = codes.shape();
   const int64_t n = shape[1], k = 2 * shape[2];
   require(shape[0] > 0, name, " must hold an expert, but has shape ", shape);
   require_width(n, "the number of rows of " + name);
   require_width(k, "twice the number of columns of " + name);
-  const Tensor to = units ? *units : call.empty(packed_shape({shape[0]}, n, k), DataType::UINT8);
+  const Tensor to = tiles ? *tiles : call.empty(packed_shape({shape[0]}, n, k), DataType::UINT8);
   pack_or_refuse(call, describe(call, codes, scales, to, name), {name},
                  {shape[0], n, k / kBlockSize});
   return {to};
 }
 
+std::vector<Tensor> refresh_swizzled(const Tensor& codes, const Tensor& scales, const Tensor& tiles,
+                                     const Tensor& masked_m) {
+  Call call(codes, "the weight");
+  const RepackParams weight = describe(call, codes, scales, tiles, "the weight");
+  // A capacity of 1 is enough to tell the idle groups from the others.
+  const Groups groups = groups_of(call, Groups::kMasked, masked_m, weight.matrices, 1);
+  call.run([&] { cpu::refresh_all(weight, groups); },
+           [&](auto stream) { cuda::refresh_all(weight, groups, stream); });
+  return {};
+}
+
 std::vector<Tensor> multiply_swizzled(const Tensor& x_codes, const Tensor& x_scales,
                                       const Tensor& codes, const Tensor& scales,
-                                      const Tensor& units, const Tensor& alpha,
+                                      const Tensor& tiles, const Tensor& alpha,
                                       const Tensor& masked_m, const OptionalTensor& out) {
   Call call(codes, "the weight");
-  const RepackParams weight = describe(call, codes, scales, units, "the weight");
+  const RepackParams weight = describe(call, codes, scales, tiles, "the weight");
   const int64_t capacity = x_codes.shape()[1];
-  GroupedGemmParams p{};
+  GemmParams p{};
   p.groups = groups_of(call, Groups::kMasked, masked_m, weight.matrices, capacity);
   require_rows(p.groups);
-  p.n = weight.rows, p.k = weight.k, p.weight = weight.units;
-  p.scale = {call.input<float>(alpha, "alpha"), 0};
-  Tensor result = out ? *out : call.empty({weight.matrices, capacity, p.n}, DataType::BFLOAT16);
+  p.weights =
+      Weights::nvfp4(weight.tiles, weight.rows, weight.k, {call.input<float>(alpha, "alpha"), 0});
+  Tensor result =
+      out ? *out : call.empty({weight.matrices, capacity, weight.rows}, DataType::BFLOAT16);
   p.dtype = call.activation_type(result, "out"), p.out = data_of(result);
   require(call.input(result, "out") == p.out, "out must be aligned to 16 bytes");
   if (capacity == 0) return {result};
 
-  DecodeRowsParams x{};
+  DequantizeRowsParams x{};
   x.codes = call.input<BlockCodes>(x_codes, "the activations");
   x.scales = call.input<uint8_t>(x_scales, "the activations' block scales");
-  x.layout = {capacity, p.k / kBlockSize, true};
-  // The decoding comes between this and the GEMM, which may read weights before its turn.
+  x.layout = {capacity, weight.k / kBlockSize, true};
   call.run([&] { cpu::refresh(weight, p.groups); },
            [&](auto stream) { cuda::refresh(weight, p.groups, stream); });
-  decode_and_multiply(call, x, p);
+  dequantize_and_multiply(call, x, p);
   return {result};
 }
 

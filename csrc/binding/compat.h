@@ -28,15 +28,20 @@ class Memory {
 std::vector<Tensor> view(const Tensor& tensor, const Shape& shape, const Shape& strides,
                          bool float8);
 
-// Packs codes [E, N, K / 2] and their swizzled scales, into `units` if that is given.
+// Packs codes [E, N, K / 2] and their swizzled scales, into `tiles` if that is given.
 std::vector<Tensor> pack_swizzled(const Tensor& codes, const Tensor& scales,
-                                  const OptionalTensor& units, const std::string& name);
+                                  const OptionalTensor& tiles, const std::string& name);
+
+// Compares all of each matrix that has rows under `masked_m` with `tiles`, and repacks what
+// differs.
+std::vector<Tensor> refresh_swizzled(const Tensor& codes, const Tensor& scales, const Tensor& tiles,
+                                     const Tensor& masked_m);
 
 // A masked GEMM of two NVFP4 operands with swizzled scales, into `out` or a new bfloat16 tensor.
-// `units` is the pack of the weight, and is first refreshed from it.
+// `tiles` is the pack of the weight, and is first refreshed from it.
 std::vector<Tensor> multiply_swizzled(const Tensor& x_codes, const Tensor& x_scales,
                                       const Tensor& codes, const Tensor& scales,
-                                      const Tensor& units, const Tensor& alpha,
+                                      const Tensor& tiles, const Tensor& alpha,
                                       const Tensor& masked_m, const OptionalTensor& out);
 
 }  // namespace moe::binding

@@ -1,3 +1,4 @@
+#include "ops/elementwise.h"
 #include "binding/operands.h"
 #include "binding/ops.h"
 

@@ -1,3 +1,4 @@
+// The MoEs of NVFP4 weights.
 #include "binding/moe_operands.h"
 #include "binding/ops.h"
 
@@ -16,12 +17,17 @@ int describe(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
           " shared experts (the limit), but holds ", shared);
 
   const Shape each{experts}, inner{experts, intermediate}, outer{experts, hidden};
-  e.hidden = hidden, e.intermediate = intermediate, e.gated = gate_scale.is_initialized();
-  e.gate_up = units_of(call, gate_up, "experts", each, e.gate_up_rows(), hidden);
-  e.down = units_of(call, down, "experts", each, hidden, intermediate);
-  if (e.gated) e.gate_scale = call.global_scale(*gate_scale, "gate scale", inner);
-  e.up_scale = call.global_scale(up_scale, "up scale", inner);
-  e.down_scale = call.global_scale(down_scale, "down scale", outer);
+  const int gate_up_rows = gate_scale ? 2 * intermediate : intermediate;
+  const packed::Tile* const gate_up_tiles =
+      tiles_of(call, gate_up, "experts", each, gate_up_rows, hidden);
+  const packed::Tile* const down_tiles =
+      tiles_of(call, down, "experts", each, hidden, intermediate);
+  const GlobalScale of_gate =
+      gate_scale ? call.global_scale(*gate_scale, "gate scale", inner) : GlobalScale{};
+  e.gate_up = Weights::nvfp4(gate_up_tiles, intermediate, hidden,
+                             call.global_scale(up_scale, "up scale", inner), of_gate);
+  e.down = Weights::nvfp4(down_tiles, hidden, intermediate,
+                          call.global_scale(down_scale, "down scale", outer));
   e.activation = {activation_named(activation), limit};
   e.gate_bias = floats_of(call, gate_bias, "gate_bias", inner);
   e.up_bias = floats_of(call, up_bias, "up_bias", inner);
@@ -39,9 +45,10 @@ int describe(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
   gate_up, down, gate_scale, up_scale, down_scale, gate_bias, up_bias, down_bias, up_input_scale, \
       down_input_scale, hidden, intermediate, shared, layout, activation, limit, same_input
 
-std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                              const OptionalTensor& shared_weights, MOE_EXPERTS_PARAMETERS,
-                              int64_t expert_offset, bool weigh_inputs) {
+std::vector<Tensor> fused_moe_v2(const Tensor& x, const Tensor& ids, const Tensor& weights,
+                                 const OptionalTensor& shared_weights,
+                                 const OptionalTensor& shared_output, MOE_EXPERTS_PARAMETERS,
+                                 int64_t expert_offset, bool weigh_inputs) {
   Call call(gate_up, "experts");
   MoeParams p{};
   const int routed = describe(p, call, MOE_EXPERTS_ARGUMENTS);
@@ -53,8 +60,14 @@ std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& 
   p.tokens = x.numel() / hidden;
   p.routes = routes_of(call, shape, ids, weights);
   p.routes.routed = routed, p.routes.shared = shared, p.routes.expert_offset = expert_offset;
+  if (shared_output) {
+    require_dtype(*shared_output, "shared_output", {x.dtype()});
+    require_shape(*shared_output, "shared_output", shape);
+    p.shared_output = call.input(*shared_output, "shared_output");
+  }
   if (shared_weights) {
-    require(shared > 0, "shared_weights needs shared experts, but experts holds none");
+    require(shared > 0 || shared_output,
+            "shared_weights needs shared experts, but experts holds none");
     const Shape column = ending_in(shape, 1, {1});
     p.routes.shared_weights =
         floats_of(call, shared_weights, "shared_weights",
@@ -62,33 +75,27 @@ std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& 
   }
   p.routes.weigh_inputs = weigh_inputs;
   p.same_input &= !weigh_inputs;
-  Tensor out = call.empty(shape, x.dtype());
-  p.out = data_of(out);
-  if (p.tokens > 0)
-    call.run(p, cpu::fused_moe, [&](auto stream) {
-      cuda::fused_moe(p, call.scratch(cuda::fused_moe_scratch_bytes(p)), stream);
-    });
-  return {out};
+  return {run_moe(call, p, x)};
+}
+
+std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& weights,
+                              const OptionalTensor& shared_weights, MOE_EXPERTS_PARAMETERS,
+                              int64_t expert_offset, bool weigh_inputs) {
+  return fused_moe_v2(x, ids, weights, shared_weights, paddle::none, MOE_EXPERTS_ARGUMENTS,
+                      expert_offset, weigh_inputs);
 }
 
 std::vector<Tensor> fused_moe_masked(const Tensor& x, const Tensor& masked_m,
                                      MOE_EXPERTS_PARAMETERS) {
   Call call(gate_up, "experts");
-  MaskedMoeParams p{};
+  GroupedMoeParams p{};
   const int routed = describe(p, call, MOE_EXPERTS_ARGUMENTS);
   const Shape shape{routed, shape_of(x, "x", 3, "[E, M, H]")[1], hidden};
   require_shape(x, "x", shape);
 
   p.dtype = call.activation_type(x, "x"), p.x = call.input(x, "x");
   p.groups = groups_of(call, Groups::kMasked, masked_m, routed, shape[1]);
-  require_rows(p.groups);
-  Tensor out = call.empty(shape, x.dtype());
-  p.out = data_of(out);
-  if (p.groups.capacity > 0)
-    call.run(p, cpu::fused_moe_masked, [&](auto stream) {
-      cuda::fused_moe_masked(p, call.scratch(cuda::fused_moe_masked_scratch_bytes(p)), stream);
-    });
-  return {out};
+  return {run_moe(call, p, x)};
 }
 
 }  // namespace moe::binding
@@ -101,6 +108,16 @@ std::vector<Tensor> fused_moe_masked(const Tensor& x, const Tensor& masked_m,
   "hidden: int64_t", "intermediate: int64_t", "shared: int64_t", "layout: int64_t", \
       "activation: std::string", "limit: float", "same_input: bool"
 
+PD_BUILD_OP(moe_ops_fused_moe_v2)
+    .Inputs({"x", "topk_ids", "topk_weights", paddle::Optional("shared_weights"),
+             paddle::Optional("shared_output"), MOE_EXPERTS_INPUTS})
+    .Attrs({MOE_EXPERTS_ATTRIBUTES, "expert_offset: int64_t", "weigh_inputs: bool"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(moe::binding::fused_moe_v2))
+    .SetInferShapeFn(moe::binding::shape_of_x)
+    .SetInferDtypeFn(moe::binding::dtype_of_x);
+
+// Programs that were exported by release 1 hold this signature.
 PD_BUILD_OP(moe_ops_fused_moe)
     .Inputs({"x", "topk_ids", "topk_weights", paddle::Optional("shared_weights"),
              MOE_EXPERTS_INPUTS})

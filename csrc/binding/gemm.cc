@@ -1,4 +1,4 @@
-// The dense, the contiguous and the masked GEMM, as one operator.
+// The dense, the contiguous and the masked GEMM of NVFP4 weights, and the dense one of floats.
 #include "binding/operands.h"
 #include "binding/ops.h"
 
@@ -19,6 +19,12 @@ std::vector<DataType> gemm_dtypes(const std::vector<DataType>& inputs,
   return {dtype.empty() ? inputs[0] : float_type_named(dtype)};
 }
 
+std::vector<Shape> linear_shapes(const Shape& x, const Shape& weight) {
+  return {ending_in(x, 1, {weight[0]})};
+}
+
+std::vector<DataType> linear_dtypes(const DataType& x, const DataType&) { return {x}; }
+
 // `matrices` is the weight's shape, less its last two axes.
 Groups groups_in(Call& call, const Shape& x, const Shape& matrices, const OptionalTensor& counts,
                  const std::string& grouping) {
@@ -38,22 +44,22 @@ Groups groups_in(Call& call, const Shape& x, const Shape& matrices, const Option
   return groups_of(call, Groups::kMasked, *counts, matrices[0], x[1]);
 }
 
-void multiply(Call& call, const GroupedGemmParams& p) {
-  call.run(p, cpu::grouped_gemm, [&](auto stream) {
-    cuda::grouped_gemm(p, call.scratch(cuda::grouped_gemm_scratch_bytes(p)), stream);
+void multiply(Call& call, const GemmParams& p) {
+  call.run(p, cpu::gemm, [&](auto stream) {
+    cuda::gemm(p, call.workspace(cuda::gemm_workspace_bytes(p)), stream);
   });
 }
 
 }  // namespace
 
-void decode_and_multiply(Call& call, DecodeRowsParams x, GroupedGemmParams p) {
+void dequantize_and_multiply(Call& call, DequantizeRowsParams x, GemmParams p) {
   const int64_t rows = p.groups.total_rows();
   x.dtype = p.dtype;
   x.groups = p.groups.layout == Groups::kMasked ? p.groups : dense_group(rows);
-  p.x = x.x = call.scratch(rows * p.k * with_type(p.dtype, [](auto type) { return sizeof(type); }));
+  p.x = x.x = call.workspace(rows * p.weights.k * size_of(p.dtype));
   if (x.global.values)
-    p.x_scale = x.row_scales = static_cast<float*>(call.scratch(rows * sizeof(float)));
-  call.run(x, cpu::decode_rows, [&](auto stream) { cuda::decode_rows(x, stream); });
+    p.x_scale = x.row_scales = static_cast<float*>(call.workspace(rows * sizeof(float)));
+  call.run(x, cpu::dequantize_rows, [&](auto stream) { cuda::dequantize_rows(x, stream); });
   multiply(call, p);
 }
 
@@ -77,13 +83,12 @@ std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
   }
   const Shape matrices = ending_in(weight.shape(), 3), columns = ending_in(matrices, 0, {n});
 
-  GroupedGemmParams p{};
+  GemmParams p{};
   p.groups = groups_in(call, shape, matrices, counts, grouping);
   require_rows(p.groups);
   require(shape.back() == k, "x must have shape ", ending_in(shape, 1, {k}), ", but has ", shape);
-  p.n = n, p.k = k;
-  p.weight = units_of(call, weight, "weight", matrices, n, k);
-  p.scale = call.global_scale(scale, "weight scale", columns);
+  const packed::Tile* const tiles = tiles_of(call, weight, "weight", matrices, n, k);
+  p.weights = Weights::nvfp4(tiles, n, k, call.global_scale(scale, "weight scale", columns));
   if (bias) {
     require_shape(*bias, "bias", columns);
     p.bias_dtype = float_type(*bias, "bias"), p.bias = call.input(*bias, "bias");
@@ -95,16 +100,37 @@ std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
   if (p.groups.total_rows() == 0) return {out};
 
   if (is_nvfp4) {
-    DecodeRowsParams rows{};
+    DequantizeRowsParams rows{};
     rows.codes = call.input<BlockCodes>(x, "x.codes");
     rows.scales = call.input<uint8_t>(*x_scales, "x.scales");
-    rows.layout = {shape.end()[-2], p.k / kBlockSize, false};
+    rows.layout = {shape.end()[-2], p.weights.k / kBlockSize, false};
     rows.global = call.global_scale(*x_global, "x.global_scale", ending_in(shape, 1));
-    decode_and_multiply(call, rows, p);
+    dequantize_and_multiply(call, rows, p);
   } else {
     p.x = call.input(x, "x");
     multiply(call, p);
   }
+  return {out};
+}
+
+std::vector<Tensor> float_linear(const Tensor& x, const Tensor& weight) {
+  Call call(weight, "weight");
+  const Shape size = weight.shape(), shape = shape_of(x, "x", 1, "[..., K]");
+  require(size.size() == 2, "weight must have shape [N, K], but has ", size);
+  require_width(size[0], "N");
+  require_width(size[1], "K");
+  require_shape(x, "x", ending_in(shape, 1, {size[1]}));
+
+  GemmParams p{};
+  p.groups = dense_group(x.numel() / size[1]);
+  require_rows(p.groups);
+  p.dtype = call.activation_type(x, "x");
+  const DType weight_dtype = float_type(weight, "weight");
+  p.x = call.input(x, "x");
+  p.weights = Weights::floats(call.input(weight, "weight"), weight_dtype, size[0], size[1]);
+  Tensor out = call.empty(linear_shapes(shape, size)[0], x.dtype());
+  p.out = data_of(out);
+  if (p.groups.capacity > 0) multiply(call, p);
   return {out};
 }
 
@@ -119,3 +145,10 @@ PD_BUILD_OP(moe_ops_gemm)
     .SetKernelFn(PD_KERNEL(moe::binding::gemm))
     .SetInferShapeFn(moe::binding::gemm_shapes)
     .SetInferDtypeFn(moe::binding::gemm_dtypes);
+
+PD_BUILD_OP(moe_ops_float_linear)
+    .Inputs({"x", "weight"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(moe::binding::float_linear))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::linear_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::linear_dtypes));

@@ -3,8 +3,10 @@
 #include <optional>
 
 #include "binding/compat.h"
-#include "binding/exchange.h"
+#include "binding/dispatch.h"
 #include "binding/ops.h"
+#include "formats/packed.h"
+#include "ops/dispatch.h"
 #include "paddle/utils/pybind.h"
 
 namespace moe::binding {
@@ -39,7 +41,8 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("partial_rope_inplace", entry(partial_rope_inplace));
   module.def("router_logits", entry(router_logits));
   module.def("route", entry(route));
-  module.def("fused_moe", entry(fused_moe));
+  module.def("router", entry(router));
+  module.def("fused_moe_v2", entry(fused_moe_v2));
   module.def("fused_moe_masked", entry(fused_moe_masked));
   module.def("gemm", entry(gemm));
   module.def("quantize_rows", entry(quantize_rows));
@@ -54,12 +57,15 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("spread_tokens", entry(spread_tokens));
   module.def("sum_tokens", entry(sum_tokens));
   module.def("empty_rows", entry(empty_rows));
+  module.def("is_capturing", is_capturing);
+  module.attr("REFUSAL_ID") = moe::kRefusalId;
 
   module.def("overwrite", entry(overwrite));
   module.def("empty_like", entry(empty_like));
 
   module.def("view", entry(view));
   module.def("pack_swizzled", entry(pack_swizzled));
+  module.def("refresh_swizzled", entry(refresh_swizzled));
   module.def("multiply_swizzled", entry(multiply_swizzled));
   pybind11::class_<Memory>(module, "Memory", pybind11::module_local())
       .def(pybind11::init<const Tensor&>())

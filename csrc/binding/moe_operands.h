@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/operands.h"
+#include "ops/fused_moe.h"
 
 namespace moe::binding {
 
@@ -28,7 +29,7 @@ inline Activation::Kind activation_named(const std::string& name) {
 
 inline Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Tensor& weights) {
   require_dtype(ids, "topk_ids", {DataType::INT32, DataType::INT64});
-  require_dtype(weights, "topk_weights", {DataType::FLOAT32});
+  const DType weights_dtype = float_type(weights, "topk_weights");
   const int64_t top_k = shape_of(ids, "topk_ids", 1, "[T, k]").back();
   require(top_k > 0 && top_k <= kMaxTopK, "topk_ids must have 1 to ", kMaxTopK,
           " columns (the limit), but has ", top_k);
@@ -37,10 +38,33 @@ inline Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Ten
   require_shape(weights, "topk_weights", shape);
   Routes routes{};
   routes.ids = call.input(ids, "topk_ids");
-  routes.weights = call.input<float>(weights, "topk_weights");
-  routes.wide_ids = ids.dtype() == DataType::INT64;
+  routes.weights = call.input(weights, "topk_weights"), routes.weights_dtype = weights_dtype;
+  routes.int64_ids = ids.dtype() == DataType::INT64;
   routes.top_k = top_k;
   return routes;
+}
+
+// These two allocate the result, which is like `x`, and fill it.
+
+inline Tensor run_moe(Call& call, MoeParams& p, const Tensor& x) {
+  Tensor out = call.empty(x.shape(), x.dtype());
+  p.out = data_of(out);
+  if (p.out)
+    call.run(p, cpu::fused_moe, [&](auto stream) {
+      cuda::fused_moe(p, call.workspace(cuda::fused_moe_workspace_bytes(p)), stream);
+    });
+  return out;
+}
+
+inline Tensor run_moe(Call& call, GroupedMoeParams& p, const Tensor& x) {
+  require_rows(p.groups);
+  Tensor out = call.empty(x.shape(), x.dtype());
+  p.out = data_of(out);
+  if (p.out)
+    call.run(p, cpu::grouped_moe, [&](auto stream) {
+      cuda::grouped_moe(p, call.workspace(cuda::grouped_moe_workspace_bytes(p)), stream);
+    });
+  return out;
 }
 
 }  // namespace moe::binding

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "binding/call.h"
+#include "ops/gemm.h"
+#include "ops/pack.h"
+#include "ops/rows.h"
 
 namespace moe::binding {
 
 // The shape of packed matrices of `rows` by `k`, in bytes.
 inline Shape packed_shape(const Shape& matrices, int rows, int k) {
-  return ending_in(matrices, 0,
-                   {packed::panels_of(rows), packed::units_of(k), sizeof(packed::Unit)});
+  return ending_in(matrices, 0, {n_tiles_of(rows), k_tiles_of(k), sizeof(packed::Tile)});
 }
 
 inline void require_layout(int64_t layout) {
@@ -16,11 +18,11 @@ inline void require_layout(int64_t layout) {
           ", but this release reads layout ", packed::kVersion, ": pack or export them again");
 }
 
-inline packed::Unit* units_of(Call& call, const Tensor& units, const std::string& name,
+inline packed::Tile* tiles_of(Call& call, const Tensor& tiles, const std::string& name,
                               const Shape& matrices, int rows, int k) {
-  require_dtype(units, name, {DataType::UINT8});
-  require_shape(units, name, packed_shape(matrices, rows, k));
-  return call.input<packed::Unit>(units, name);
+  require_dtype(tiles, name, {DataType::UINT8});
+  require_shape(tiles, name, packed_shape(matrices, rows, k));
+  return call.input<packed::Tile>(tiles, name);
 }
 
 // Null if there is no tensor.
@@ -56,6 +58,6 @@ void pack_or_refuse(Call& call, const RepackParams& p, const std::vector<std::st
 
 // Runs the GEMM on rows that are in NVFP4. Of `x`, only the codes, the scales, their layout and the
 // global scale, if there is one, need be set; of `p`, all but the rows.
-void decode_and_multiply(Call& call, DecodeRowsParams x, GroupedGemmParams p);
+void dequantize_and_multiply(Call& call, DequantizeRowsParams x, GemmParams p);
 
 }  // namespace moe::binding

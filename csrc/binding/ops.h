@@ -20,6 +20,12 @@ std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int6
                           const std::string& scoring, int64_t groups, int64_t kept_groups,
                           bool renormalize, float scaling);
 
+// router_logits, then route. As one operator, the second kernel may start while the first runs.
+std::vector<Tensor> router(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                           const OptionalTensor& correction_bias, int64_t top_k,
+                           const std::string& scoring, int64_t groups, int64_t kept_groups,
+                           bool renormalize, float scaling);
+
 std::vector<Tensor> add(const Tensor& x, const Tensor& y);
 std::vector<Tensor> round_activations(const Tensor& x, const Tensor& input_scale);
 
@@ -42,9 +48,10 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
       int64_t hidden, int64_t intermediate, int64_t shared, int64_t layout,              \
       const std::string &activation, float limit, bool same_input
 
-std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                              const OptionalTensor& shared_weights, MOE_EXPERTS_PARAMETERS,
-                              int64_t expert_offset, bool weigh_inputs);
+std::vector<Tensor> fused_moe_v2(const Tensor& x, const Tensor& ids, const Tensor& weights,
+                                 const OptionalTensor& shared_weights,
+                                 const OptionalTensor& shared_output, MOE_EXPERTS_PARAMETERS,
+                                 int64_t expert_offset, bool weigh_inputs);
 
 std::vector<Tensor> fused_moe_masked(const Tensor& x, const Tensor& masked_m,
                                      MOE_EXPERTS_PARAMETERS);

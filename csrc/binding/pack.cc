@@ -1,3 +1,4 @@
+#include "ops/pack.h"
 #include "binding/operands.h"
 
 namespace moe::binding {
@@ -41,31 +42,31 @@ std::vector<Tensor> pack(const Tensor& codes, const Tensor& scales, const Option
   }
   p.matrices = count_of(ending_in(shape, 2));
   p.parts = parts, p.rows = shape.end()[-2], p.k = shape.back();
-  Tensor units =
+  Tensor tiles =
       call.empty(packed_shape(ending_in(shape, 2), parts * p.rows, p.k), DataType::UINT8);
-  p.units = data_of<packed::Unit>(units);
+  p.tiles = data_of<packed::Tile>(tiles);
   pack_or_refuse(call, p, names, scales.shape());
-  return {units};
+  return {tiles};
 }
 
-std::vector<Shape> unpack_shapes(const Shape& units, int64_t rows, int64_t k, int64_t, int64_t) {
-  return {ending_in(units, 3, {rows, k / 2}), ending_in(units, 3, {rows, k / kBlockSize})};
+std::vector<Shape> unpack_shapes(const Shape& tiles, int64_t rows, int64_t k, int64_t, int64_t) {
+  return {ending_in(tiles, 3, {rows, k / 2}), ending_in(tiles, 3, {rows, k / kBlockSize})};
 }
 
 std::vector<DataType> unpack_dtypes(const DataType&) { return {DataType::UINT8, DataType::UINT8}; }
 
-// Gives back one of the `parts` matrices whose rows alternate in `units`.
-std::vector<Tensor> unpack(const Tensor& units, int64_t rows, int64_t k, int64_t parts,
+// Gives back one of the `parts` matrices whose rows alternate in `tiles`.
+std::vector<Tensor> unpack(const Tensor& tiles, int64_t rows, int64_t k, int64_t parts,
                            int64_t part) {
-  Call call(units, "the packed weight");
+  Call call(tiles, "the packed weight");
   require_width(rows, "N");
   require_width(k, "K");
   require(part >= 0 && part < parts && parts <= 2, "there is no part ", part, " of ", parts);
-  const Shape matrices = ending_in(units.shape(), 3);
+  const Shape matrices = ending_in(tiles.shape(), 3);
   RepackParams p{};
-  p.units = units_of(call, units, "the packed weight", matrices, parts * rows, k);
+  p.tiles = tiles_of(call, tiles, "the packed weight", matrices, parts * rows, k);
 
-  const std::vector<Shape> shapes = unpack_shapes(units.shape(), rows, k, parts, part);
+  const std::vector<Shape> shapes = unpack_shapes(tiles.shape(), rows, k, parts, part);
   Tensor codes = call.empty(shapes[0], DataType::UINT8);
   Tensor scales = call.empty(shapes[1], DataType::UINT8);
   p.codes[part] = data_of<BlockCodes>(codes);
@@ -83,7 +84,8 @@ void pack_or_refuse(Call& call, const RepackParams& p, const std::vector<std::st
   ScaleId invalid;
   call.run([&] { invalid = cpu::pack(p); },
            [&](auto stream) {
-             invalid = cuda::pack(p, static_cast<ScaleId*>(call.scratch(sizeof(ScaleId))), stream);
+             invalid =
+                 cuda::pack(p, static_cast<ScaleId*>(call.workspace(sizeof(ScaleId))), stream);
            });
   if (invalid != kNoScale)
     fail("ValueError", names[invalid % 2], " has a NaN or negative block scale, at ",

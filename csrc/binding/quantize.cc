@@ -1,3 +1,4 @@
+#include "ops/quantize.h"
 #include "binding/call.h"
 
 namespace moe::binding {
@@ -21,7 +22,7 @@ std::vector<Tensor> global_scale(const Tensor& x, float given) {
                             data_of<float>(scales)};
   if (p.matrices > 0)
     call.run(p, cpu::global_scale, [&](auto stream) {
-      cuda::global_scale(p, call.scratch(cuda::global_scale_scratch_bytes(p)), stream);
+      cuda::global_scale(p, call.workspace(cuda::global_scale_workspace_bytes(p)), stream);
     });
   return {scales};
 }

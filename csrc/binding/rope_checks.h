@@ -2,7 +2,7 @@
 #pragma once
 
 #include "binding/checks.h"
-#include "rope.h"
+#include "ops/rope.h"
 
 namespace moe::binding {
 

@@ -125,7 +125,7 @@ std::vector<Tensor> partial_rope_inplace(const Tensor& x, const OptionalTensor& 
   const char* const entries = call.input<char>(cache, "cos_sin_cache");
   p.cos = entries, p.sin = entries + rotary / 2 * phi::SizeOf(cache.dtype());
   p.positions = call.input(positions, "position_ids");
-  p.wide_positions = positions.dtype() == DataType::INT64;
+  p.int64_positions = positions.dtype() == DataType::INT64;
   call.run(p, cpu::partial_rope, [&](auto stream) { cuda::partial_rope(p, stream); });
 
   // Autograd then refuses a backward pass that had saved the old values.

@@ -1,3 +1,4 @@
+#include "ops/route.h"
 #include "binding/operands.h"
 #include "binding/ops.h"
 
@@ -35,10 +36,20 @@ std::vector<DataType> route_dtypes(const DataType&, const paddle::optional<DataT
   return {DataType::INT32, DataType::FLOAT32};
 }
 
-}  // namespace
+std::vector<Shape> router_shapes(const Shape& x, const Shape&, const paddle::optional<Shape>&,
+                                 const paddle::optional<Shape>&, int64_t top_k, const std::string&,
+                                 int64_t, int64_t, bool, float) {
+  return {ending_in(x, 1, {top_k}), ending_in(x, 1, {top_k})};
+}
 
-std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
-                                  const OptionalTensor& bias) {
+std::vector<DataType> router_dtypes(const DataType&, const DataType&,
+                                    const paddle::optional<DataType>&,
+                                    const paddle::optional<DataType>&) {
+  return {DataType::INT32, DataType::FLOAT32};
+}
+
+Tensor logits_of(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                 bool route_follows) {
   Call call(weight, "weight");
   const Shape size = weight.shape(), x_shape = shape_of(x, "x", 1, "[..., H]");
   require(size.size() == 2, "weight must have shape [E, H], but has ", size);
@@ -51,11 +62,19 @@ std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
   p.x = call.input(x, "x"), p.weight = call.input(weight, "weight");
   p.bias = floats_of(call, bias, "bias", {size[0]});
   p.tokens = count_of(ending_in(x_shape, 1)), p.experts = size[0], p.hidden = size[1];
+  p.route_follows = route_follows;
   Tensor logits = call.empty(logits_shapes(x_shape, size, {})[0], DataType::FLOAT32);
   p.logits = data_of<float>(logits);
   if (p.tokens > 0)
     call.run(p, cpu::router_logits, [&](auto stream) { cuda::router_logits(p, stream); });
-  return {logits};
+  return logits;
+}
+
+}  // namespace
+
+std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
+                                  const OptionalTensor& bias) {
+  return {logits_of(x, weight, bias, false)};
 }
 
 std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
@@ -92,6 +111,14 @@ std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int6
   return {ids, weights};
 }
 
+std::vector<Tensor> router(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                           const OptionalTensor& correction_bias, int64_t top_k,
+                           const std::string& scoring, int64_t groups, int64_t kept_groups,
+                           bool renormalize, float scaling) {
+  return route(logits_of(x, weight, bias, true), correction_bias, top_k, scoring, groups,
+               kept_groups, renormalize, scaling);
+}
+
 }  // namespace moe::binding
 
 PD_BUILD_OP(moe_ops_router_logits)
@@ -109,3 +136,12 @@ PD_BUILD_OP(moe_ops_route)
     .SetKernelFn(PD_KERNEL(moe::binding::route))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::route_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::route_dtypes));
+
+PD_BUILD_OP(moe_ops_router)
+    .Inputs({"x", "weight", paddle::Optional("bias"), paddle::Optional("correction_bias")})
+    .Attrs({"top_k: int64_t", "scoring: std::string", "n_group: int64_t", "topk_group: int64_t",
+            "renormalize: bool", "routed_scaling_factor: float"})
+    .Outputs({"topk_ids", "topk_weights"})
+    .SetKernelFn(PD_KERNEL(moe::binding::router))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::router_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::router_dtypes));

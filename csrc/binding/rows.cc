@@ -1,4 +1,5 @@
 // Quantizing activations, and swizzling block scales.
+#include "ops/rows.h"
 #include "binding/operands.h"
 #include "binding/ops.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/api.h"
+#include "cuda/runtime/device.h"
 
 namespace paddle {
 class Tensor;

@@ -1,4 +1,4 @@
-#include "cpu/api.h"
+#include "ops/elementwise.h"
 #include "cpu/parallel.h"
 
 namespace moe::cpu {
@@ -17,6 +17,5 @@ void compute_all(const Params& p) {
 
 void add(const AddParams& p) { compute_all(p); }
 void round_activations(const RoundParams& p) { compute_all(p); }
-void sum_routes(const SumRoutesParams& p) { compute_all(p); }
 
 }  // namespace moe::cpu

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "cpu/parallel.h"
-#include "format/nvfp4.h"
+#include "formats/nvfp4.h"
 
 namespace moe::cpu {
 

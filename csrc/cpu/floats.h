@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "format/numbers.h"
+#include "common/numbers.h"
 
 namespace moe::cpu {
 

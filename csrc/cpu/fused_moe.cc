@@ -1,10 +1,10 @@
 // The fused MoE on CPU. Everything between the input and the output stays float32.
 #include <utility>
 
-#include "cpu/api.h"
 #include "cpu/floats.h"
-#include "cpu/gemm.h"
+#include "cpu/matmul.h"
 #include "cpu/parallel.h"
+#include "ops/fused_moe.h"
 
 namespace moe::cpu {
 namespace {
@@ -18,12 +18,11 @@ struct Group {
 
 // From a sum to the projection's value.
 struct Epilogue {
-  GlobalScale scale;
   const float *input_scale, *bias;
   int64_t columns;
 
   float operator()(float sum, int expert, int column) const {
-    return sum * scale.at(expert, column) * (input_scale ? input_scale[expert] : 1) +
+    return sum * (input_scale ? input_scale[expert] : 1) +
            (bias ? bias[expert * columns + column] : 0);
   }
 };
@@ -32,31 +31,32 @@ void round_blocks(std::vector<float>& x, float input_scale) {
   for (size_t i = 0; i < x.size(); i += kBlockSize) round_block(&x[i], 1 / input_scale);
 }
 
-void project_up(const Experts& e, Group& group, int panel) {
-  const Matrices weight{e.gate_up, e.gate_up_rows(), e.hidden};
-  const Epilogue gate{e.gate_scale, e.up_input_scale, e.gate_bias, e.intermediate};
-  const Epilogue up{e.up_scale, e.up_input_scale, e.up_bias, e.intermediate};
-  const int parts = e.gated ? 2 : 1, first = panel * packed::kPanelRows / parts;
+void project_up(const Experts& e, Group& group, int n_tile) {
+  const bool gated = e.gate_up.gated;
+  const Epilogue gate{e.up_input_scale, e.gate_bias, e.intermediate()};
+  const Epilogue up{e.up_input_scale, e.up_bias, e.intermediate()};
+  const int parts = gated ? 2 : 1, first = n_tile * kTileN / parts;
   float* out = group.activations.data();
-  for (const PanelSums& sums : weight.multiply(group.expert, panel, group.inputs)) {
-    for (int j = 0; j < weight.rows_in(panel) / parts; ++j) {
+  for (const TileSums& sums : multiply(e.gate_up, group.expert, n_tile, group.inputs)) {
+    for (int j = 0; j < rows_in(e.gate_up, n_tile) / parts; ++j) {
       const float linear = up(sums[parts * j + parts - 1], group.expert, first + j);
-      out[first + j] = e.gated ? e.activation(gate(sums[2 * j], group.expert, first + j), linear)
-                               : e.activation(linear, 1);
+      out[first + j] = gated ? e.activation(gate(sums[2 * j], group.expert, first + j), linear)
+                             : e.activation(linear, 1);
     }
-    out += e.intermediate;
+    out += e.intermediate();
   }
 }
 
 // Takes the groups from their inputs to those of the second projection.
 void activate(const Experts& e, std::vector<Group>& groups) {
   parallel_for(groups.size(), 1, [&](int64_t i, int64_t) {
-    groups[i].activations.resize(groups[i].inputs.size() / e.hidden * e.intermediate);
+    groups[i].activations.resize(groups[i].inputs.size() / e.hidden() * e.intermediate());
     if (e.w4a4()) round_blocks(groups[i].inputs, e.up_input_scale[groups[i].expert]);
   });
-  const int panels = packed::panels_of(e.gate_up_rows());
-  parallel_for(groups.size() * panels, 1,
-               [&](int64_t task, int64_t) { project_up(e, groups[task / panels], task % panels); });
+  const int n_tiles = e.gate_up.n_tiles();
+  parallel_for(groups.size() * n_tiles, 1, [&](int64_t task, int64_t) {
+    project_up(e, groups[task / n_tiles], task % n_tiles);
+  });
   if (e.w4a4())
     parallel_for(groups.size(), 1, [&](int64_t i, int64_t) {
       round_blocks(groups[i].activations, e.down_input_scale[groups[i].expert]);
@@ -65,15 +65,24 @@ void activate(const Experts& e, std::vector<Group>& groups) {
 
 // Calls use(row of the group, first column, how many, their values).
 template <typename Use>
-void project_down(const Experts& e, const Group& group, int panel, Use use) {
-  const Matrices weight{e.down, e.hidden, e.intermediate};
-  const Epilogue down{e.down_scale, e.down_input_scale, e.down_bias, e.hidden};
-  const int first = panel * packed::kPanelRows, columns = weight.rows_in(panel);
+void project_down(const Experts& e, const Group& group, int n_tile, Use use) {
+  const Epilogue down{e.down_input_scale, e.down_bias, e.hidden()};
+  const int first = n_tile * kTileN, columns = rows_in(e.down, n_tile);
   int row = 0;
-  for (PanelSums& sums : weight.multiply(group.expert, panel, group.activations)) {
+  for (TileSums& sums : multiply(e.down, group.expert, n_tile, group.activations)) {
     for (int j = 0; j < columns; ++j) sums[j] = down(sums[j], group.expert, first + j);
     use(row++, first, columns, sums.data());
   }
+}
+
+// Zeros if there is none.
+std::vector<float> weighted_shared_output(const MoeParams& p, int64_t first_token, int64_t tokens) {
+  if (!p.shared_output) return std::vector<float>(tokens * p.hidden());
+  std::vector<float> out =
+      widen(p.shared_output, p.dtype, first_token * p.hidden(), tokens * p.hidden());
+  for (size_t i = 0; i < out.size(); ++i)
+    out[i] *= p.routes.shared_weight(first_token + i / p.hidden());
+  return out;
 }
 
 void run_tokens(const MoeParams& p, int64_t first_token, int64_t tokens) {
@@ -87,55 +96,59 @@ void run_tokens(const MoeParams& p, int64_t first_token, int64_t tokens) {
       if (const int expert = p.routes.expert(first_token + token, choice); expert >= 0)
         routes[expert].push_back({token, p.routes.weight(first_token + token, choice)});
 
-  const std::vector<float> x = widen(p.x, p.dtype, first_token * p.hidden, tokens * p.hidden);
+  const std::vector<float> x = widen(p.x, p.dtype, first_token * p.hidden(), tokens * p.hidden());
   std::vector<Group> groups;
   for (int expert = 0; expert < p.routes.experts(); ++expert) {
     if (routes[expert].empty()) continue;
-    groups.push_back({expert, std::vector<float>(routes[expert].size() * p.hidden), {}});
+    groups.push_back({expert, std::vector<float>(routes[expert].size() * p.hidden()), {}});
     float* to = groups.back().inputs.data();
     for (Route& route : routes[expert]) {
       const float weight = p.routes.weigh_inputs ? std::exchange(route.weight, 1) : 1;
-      for (int i = 0; i < p.hidden; ++i) *to++ = weight * x[route.token * p.hidden + i];
+      for (int i = 0; i < p.hidden(); ++i) *to++ = weight * x[route.token * p.hidden() + i];
     }
   }
   activate(p, groups);
 
   // A thread owns some columns of the output, and adds the experts to them in order.
-  std::vector<float> out(x.size());
-  parallel_for(packed::panels_of(p.hidden), 1, [&](int64_t panel, int64_t) {
+  std::vector<float> out = weighted_shared_output(p, first_token, tokens);
+  parallel_for(p.down.n_tiles(), 1, [&](int64_t n_tile, int64_t) {
     for (const Group& group : groups)
-      project_down(p, group, panel, [&](int row, int first, int columns, const float* values) {
+      project_down(p, group, n_tile, [&](int row, int first, int columns, const float* values) {
         const Route route = routes[group.expert][row];
         for (int j = 0; j < columns; ++j)
-          out[route.token * p.hidden + first + j] += route.weight * values[j];
+          out[route.token * p.hidden() + first + j] += route.weight * values[j];
       });
   });
-  narrow(out.data(), out.size(), p.out, p.dtype, first_token * p.hidden);
+  narrow(out.data(), out.size(), p.out, p.dtype, first_token * p.hidden());
 }
 
 }  // namespace
 
 void fused_moe(const MoeParams& p) {
   const int64_t per_token =
-      2 * p.hidden + int64_t{p.routes.fan_out()} * (p.hidden + p.intermediate);
+      2 * p.hidden() + int64_t{p.routes.fan_out()} * (p.hidden() + p.intermediate());
   const int64_t batch = std::max<int64_t>(kBatchFloats / per_token, 1);
   for (int64_t first = 0; first < p.tokens; first += batch)
     run_tokens(p, first, std::min(batch, p.tokens - first));
 }
 
-void fused_moe_masked(const MaskedMoeParams& p) {
-  const int panels = packed::panels_of(p.hidden);
-  for_each_batch(p.groups, p.hidden + p.intermediate, [&](const std::vector<Tile>& tiles) {
+void grouped_moe(const GroupedMoeParams& p) {
+  const int n_tiles = p.down.n_tiles();
+  for_each_batch(p.groups, p.hidden() + p.intermediate(), [&](const std::vector<Tile>& tiles) {
     std::vector<Group> groups;
     for (const Tile& tile : tiles)
       groups.push_back(
-          {tile.group, widen(p.x, p.dtype, tile.first * p.hidden, tile.rows * p.hidden), {}});
+          {tile.group, widen(p.x, p.dtype, tile.first * p.hidden(), tile.rows * p.hidden()), {}});
     activate(p, groups);
-    parallel_for(tiles.size() * panels, 1, [&](int64_t task, int64_t) {
-      const int64_t first_row = tiles[task / panels].first;
-      project_down(p, groups[task / panels], task % panels,
-                   [&](int row, int first, int columns, const float* values) {
-                     narrow(values, columns, p.out, p.dtype, (first_row + row) * p.hidden + first);
+    parallel_for(tiles.size() * n_tiles, 1, [&](int64_t task, int64_t) {
+      const int64_t first_row = tiles[task / n_tiles].first;
+      project_down(p, groups[task / n_tiles], task % n_tiles,
+                   [&](int row, int first, int columns, float* values) {
+                     if (p.row_weights)
+                       for (int j = 0; j < columns; ++j)
+                         values[j] *= p.row_weights[first_row + row];
+                     narrow(values, columns, p.out, p.dtype,
+                            (first_row + row) * p.hidden() + first);
                    });
     });
   });

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <mutex>
 
-#include "cpu/api.h"
 #include "cpu/parallel.h"
+#include "ops/pack.h"
 
 namespace moe::cpu {
 namespace {
@@ -10,31 +10,31 @@ namespace {
 constexpr int kCellsPerTask = 4096;
 
 template <typename Body>
-void for_each_panel(const RepackParams& p, Body body) {
-  const int grain = ceil_div(kCellsPerTask, packed::kQuads * p.steps());
-  parallel_for(p.matrices * p.panels(), grain, [&](int64_t begin, int64_t end) {
+void for_each_n_tile(const RepackParams& p, Body body) {
+  const int grain = ceil_div(kCellsPerTask, kQuads * p.steps());
+  parallel_for(p.matrices * p.n_tiles(), grain, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) body(index);
   });
 }
 
-// Goes quad by quad, along the checkpoint's rows. That hops from unit to unit, which no hardware
+// Goes quad by quad, along the checkpoint's rows. That hops from tile to tile, which no hardware
 // prefetcher follows. `p` is a copy, so that no store can alias its fields.
 template <typename Body>
 [[gnu::flatten]] void for_each_cell(const RepackParams p, int64_t index, Body body) {
   constexpr int kCacheLine = 64;
-  const int units = packed::units_of(p.k);
-  const char* bytes = reinterpret_cast<const char*>(p.units + index * units);
-  for (size_t i = 0; i < units * sizeof(packed::Unit); i += kCacheLine)
+  const int k_tiles = k_tiles_of(p.k);
+  const char* bytes = reinterpret_cast<const char*>(p.tiles + index * k_tiles);
+  for (size_t i = 0; i < k_tiles * sizeof(packed::Tile); i += kCacheLine)
     __builtin_prefetch(bytes + i);
-  const Panel panel(p, index);
-  for (int quad = 0; quad < packed::kQuads; ++quad)
-    for (int step = 0; step < p.steps(); ++step) body(panel, quad, step);
+  const NTile n_tile(p, index);
+  for (int quad = 0; quad < kQuads; ++quad)
+    for (int step = 0; step < p.steps(); ++step) body(n_tile, quad, step);
 }
 
-ScaleId pack_panel(const RepackParams& p, int64_t index) {
+ScaleId pack_n_tile(const RepackParams& p, int64_t index) {
   ScaleId invalid = kNoScale;
-  for_each_cell(p, index, [&](const Panel& panel, int quad, int step) {
-    invalid = std::min(invalid, panel.pack(quad, step));
+  for_each_cell(p, index, [&](const NTile& n_tile, int quad, int step) {
+    invalid = std::min(invalid, n_tile.pack(quad, step));
   });
   return invalid;
 }
@@ -44,8 +44,8 @@ ScaleId pack_panel(const RepackParams& p, int64_t index) {
 ScaleId pack(const RepackParams& p) {
   ScaleId first_invalid = kNoScale;
   std::mutex mutex;
-  for_each_panel(p, [&](int64_t index) {
-    const ScaleId invalid = pack_panel(p, index);
+  for_each_n_tile(p, [&](int64_t index) {
+    const ScaleId invalid = pack_n_tile(p, index);
     const std::lock_guard lock(mutex);
     first_invalid = std::min(first_invalid, invalid);
   });
@@ -53,19 +53,27 @@ ScaleId pack(const RepackParams& p) {
 }
 
 void unpack(const RepackParams& p) {
-  for_each_panel(p, [&](int64_t index) {
+  for_each_n_tile(p, [&](int64_t index) {
     for_each_cell(p, index,
-                  [](const Panel& panel, int quad, int step) { panel.unpack(quad, step); });
+                  [](const NTile& n_tile, int quad, int step) { n_tile.unpack(quad, step); });
   });
 }
 
 void refresh(const RepackParams& p, const Groups& groups) {
-  for_each_panel(p, [&](int64_t index) {
-    const Panel panel(p, index);
-    if (groups.count(panel.matrix()) == 0) return;
+  for_each_n_tile(p, [&](int64_t index) {
+    const NTile n_tile(p, index);
+    if (groups.count(n_tile.matrix()) == 0) return;
     bool is_stale = false;
-    for (int quad = 0; quad < packed::kQuads; ++quad) is_stale |= panel.is_stale(quad);
-    if (is_stale) pack_panel(p, index);
+    for (int quad = 0; quad < kQuads; ++quad) is_stale |= n_tile.is_stale(quad);
+    if (is_stale) pack_n_tile(p, index);
+  });
+}
+
+void refresh_all(const RepackParams& p, const Groups& groups) {
+  for_each_n_tile(p, [&](int64_t index) {
+    if (groups.count(NTile(p, index).matrix()) == 0) return;
+    for_each_cell(p, index,
+                  [](const NTile& n_tile, int quad, int step) { n_tile.refresh(quad, step); });
   });
 }
 

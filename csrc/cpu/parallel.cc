@@ -8,7 +8,7 @@
 #include <future>
 #include <vector>
 
-#include "format/numbers.h"
+#include "common/numbers.h"
 
 namespace moe::cpu {
 namespace {

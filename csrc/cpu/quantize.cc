@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/api.h"
 #include "cpu/parallel.h"
+#include "ops/quantize.h"
 
 namespace moe::cpu {
 namespace {

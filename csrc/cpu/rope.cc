@@ -1,8 +1,8 @@
 #include <vector>
 
-#include "cpu/api.h"
 #include "cpu/parallel.h"
-#include "rope_piece.h"
+#include "ops/rope.h"
+#include "ops/rope_piece.h"
 
 namespace moe::cpu {
 namespace {

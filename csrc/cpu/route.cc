@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/api.h"
 #include "cpu/floats.h"
 #include "cpu/parallel.h"
+#include "ops/route.h"
 
 namespace moe::cpu {
 namespace {
@@ -23,10 +23,10 @@ void score(std::vector<float>& x, Scoring scoring) {
   for (float& value : x) value /= sum;
 }
 
-// Takes the best key out of the race, the first of equals.
+// Takes the best key out of the choice, the first of equals.
 int take_best(std::vector<uint32_t>& keys) {
   const auto best = std::max_element(keys.begin(), keys.end());
-  *best = kOutOfRace;
+  *best = kExcluded;
   return best - keys.begin();
 }
 
@@ -36,7 +36,7 @@ void route_token(const RouteParams& p, int64_t token) {
   const auto biased = [&](int expert) { return scores[expert] + (p.bias ? p.bias[expert] : 0); };
 
   const int size = p.experts / p.groups;
-  std::vector<uint32_t> group_keys(p.groups), keys(p.experts, kOutOfRace);
+  std::vector<uint32_t> group_keys(p.groups), keys(p.experts, kExcluded);
   for (int group = 0; group < p.groups; ++group) {
     BestTwo best;
     for (int i = 0; i < size; ++i) best.add(biased(group * size + i));

@@ -1,4 +1,4 @@
-#include "cpu/api.h"
+#include "ops/rows.h"
 #include "cpu/parallel.h"
 
 namespace moe::cpu {
@@ -19,7 +19,7 @@ void convert_rows(const Params& p) {
 }  // namespace
 
 void quantize_rows(const QuantizeRowsParams& p) { convert_rows(p); }
-void decode_rows(const DecodeRowsParams& p) { convert_rows(p); }
+void dequantize_rows(const DequantizeRowsParams& p) { convert_rows(p); }
 
 void swizzle(const SwizzleParams& p) {
   parallel_for(p.size(), kGrain * kBlockSize, [&](int64_t begin, int64_t end) {

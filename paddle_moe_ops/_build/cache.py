@@ -25,7 +25,7 @@ _CHECKSUM_BYTES = 4
 
 def cache_folder() -> Path:
     if folder := os.environ.get("PADDLE_MOE_OPS_CACHE"):
-        return Path(folder).resolve()
+        return Path(folder).expanduser().resolve()
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(caches, "paddle_moe_ops").resolve()
 

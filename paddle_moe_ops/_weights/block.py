@@ -26,6 +26,13 @@ class BlockSubmodules(NamedTuple):
         """Those that it has, in the order of the state dict."""
         return {name: value for name, value in self._asdict().items() if value is not None}
 
+    def adds_shared_in_finalize(self) -> bool:
+        """Whether the shared experts are floats, whose result `fused_moe` can add to its own."""
+        shared = self.shared_experts
+        if shared is None or self.latent_in is not None:
+            return False
+        return self.experts.quantized and not shared.quantized
+
 
 def submodules_of(c: MoEConfig, sharding: Sharding, w4a4: bool) -> BlockSubmodules:
     """With the sizes of this rank's share."""

@@ -29,6 +29,7 @@ from paddle_moe_ops.checkpoint.families import PROJECTIONS, Role
 from paddle_moe_ops.functional._arguments import as_int
 from paddle_moe_ops.functional._inplace import Write, upload
 from paddle_moe_ops.functional.elementwise import round_activations
+from paddle_moe_ops.functional.route import TopK, run_router
 from paddle_moe_ops.functional.unquantized import FloatExperts, float_linear, float_moe
 
 Tensors = dict[str, Tensor]  # by key
@@ -108,8 +109,9 @@ class Router(NamedTuple):
     def map(self, weights: Tensors, change: Change) -> Tensors:
         return {name: change(tensor) for name, tensor in weights.items()}
 
-    def run(self, weights: Tensors, x: Tensor) -> Tensor:
-        return F.router_logits(x, weights[WEIGHT], weights.get(BIAS))
+    def run(self, weights: Tensors, x: Tensor, top: TopK) -> tuple[Tensor, Tensor]:
+        biases = weights.get(BIAS), weights.get("e_score_correction_bias")
+        return run_router(x, weights[WEIGHT], *biases, top)
 
 
 class ZeroRouter(Router):

@@ -1,9 +1,32 @@
 """Choosing each token's experts."""
 
+from typing import NamedTuple
+
 from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.functional._arguments import as_float, as_int, require_type
+
+
+class TopK(NamedTuple):
+    """The options of `moe_route`, in the order of the operators' attributes."""
+
+    top_k: int
+    scoring: str
+    n_group: int = 1
+    topk_group: int = 1
+    renormalize: bool = False
+    routed_scaling_factor: float = 1.0
+
+    @classmethod
+    def of(
+        cls, top_k: int, scoring: str, n_group: int, kept: int, renormalize: bool, factor: float
+    ) -> "TopK":
+        """From a user's values, whose types it checks."""
+        require_type("scoring", scoring, str)
+        groups = as_int("n_group", n_group), as_int("topk_group", kept)
+        factor = as_float("routed_scaling_factor", factor)
+        return cls(as_int("top_k", top_k), scoring, *groups, bool(renormalize), factor)
 
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -41,16 +64,16 @@ def moe_route(
         renormalize: divide the chosen scores by their sum.
         routed_scaling_factor: then multiply them by this.
     """
-    require_type("scoring", scoring, str)
-    ids, weights = _native.call(
-        "route",
-        {"logits": logits, "correction_bias": correction_bias},
-        as_int("top_k", top_k),
-        scoring,
-        as_int("n_group", n_group),
-        as_int("topk_group", topk_group),
-        bool(renormalize),
-        as_float("routed_scaling_factor", routed_scaling_factor),
-        optional=("correction_bias",),
-    )
+    top = TopK.of(top_k, scoring, n_group, topk_group, renormalize, routed_scaling_factor)
+    tensors = {"logits": logits, "correction_bias": correction_bias}
+    ids, weights = _native.call("route", tensors, *top, optional=("correction_bias",))
+    return ids, weights
+
+
+def run_router(
+    x: Tensor, weight: Tensor, bias: Tensor | None, correction_bias: Tensor | None, top: TopK
+) -> tuple[Tensor, Tensor]:
+    """`router_logits` and `moe_route` as one operator, in which their kernels overlap."""
+    tensors = {"x": x, "weight": weight, "bias": bias, "correction_bias": correction_bias}
+    ids, weights = _native.call("router", tensors, *top, optional=("bias", "correction_bias"))
     return ids, weights

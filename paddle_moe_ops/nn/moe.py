@@ -23,9 +23,10 @@ from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
-from paddle_moe_ops.functional._arguments import as_int, is_w4a4
+from paddle_moe_ops.functional._arguments import as_int, dtype_name, is_w4a4
 from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
+from paddle_moe_ops.functional.route import TopK
 from paddle_moe_ops.functional.unquantized import FloatExperts
 from paddle_moe_ops.nn.packed_layer import PackedLayer
 
@@ -124,7 +125,8 @@ class NVFP4MoE(PackedLayer):
             unquantized=tuple(unquantized),
         )
         _require_consistent(config)
-        tp = None if tp_group is None else TensorParallel(tp_group, intermediate_size)
+        alike = {"num_experts": int(num_experts), "top_k": int(top_k), "precision": precision}
+        tp = None if tp_group is None else TensorParallel(tp_group, intermediate_size, **alike)
         ep = None if ep_group is None else ExpertParallel(ep_group, num_experts)
         sharding = Sharding(
             experts=ep.share if ep else range(num_experts),
@@ -136,9 +138,8 @@ class NVFP4MoE(PackedLayer):
         self.config, self.precision = config, precision
         self._block, self._sharding, self._tp, self._ep = block, sharding, tp, ep
         # Routing no tokens has the operator check the routing options now, not at the first call.
-        self._top_k(
-            paddle.to_tensor(np.zeros((0, num_experts), np.float32), place=paddle.CPUPlace()), None
-        )
+        logits = paddle.to_tensor(np.zeros((0, num_experts), np.float32), place=paddle.CPUPlace())
+        F.moe_route(logits, **self._top_k()._asdict())
 
     @classmethod
     def from_pretrained(
@@ -223,14 +224,15 @@ class NVFP4MoE(PackedLayer):
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of each token's routed experts."""
-        router = self._store.weights()["router"]
-        logits = self._block.router.run(router, x)
-        return self._top_k(logits, router.get("e_score_correction_bias"))
+        return self._block.router.run(self._store.weights()["router"], x, self._top_k())
 
     def forward(self, x: Tensor, decode_capacity: int | None = None) -> Tensor:
         """With `ep_group`, a capacity chooses `ExpertParallel.decode` over `prefill`."""
         block, weights = self._block, self._store.weights()
         ids, scores = self.route(x)
+        if self._ep is None and block.adds_shared_in_finalize():
+            shared = self._shared_for_finalize(weights, x)
+            return self._all_reduce(self._run_experts(weights, x, ids, scores, None, **shared))
         if block.latent_in is None or block.latent_out is None:
             out = self._run_experts(weights, x, ids, scores, decode_capacity)
             if block.shared_experts is not None:
@@ -256,24 +258,24 @@ class NVFP4MoE(PackedLayer):
     def _load(self, source: MoEReader | FloatBlock) -> None:
         BlockLoader(self._block, self._sharding, source).fill(self._store)
 
-    def _top_k(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return F.moe_route(
-            logits,
-            self.config.top_k,
-            scoring=self.config.scoring,
-            correction_bias=bias,
-            n_group=self.config.n_group,
-            topk_group=self.config.topk_group,
-            renormalize=self.config.renormalize,
-            routed_scaling_factor=self.config.routed_scaling_factor,
+    def _top_k(self) -> TopK:
+        c = self.config
+        return TopK.of(
+            c.top_k, c.scoring, c.n_group, c.topk_group, c.renormalize, c.routed_scaling_factor
         )
 
     def _run_experts(
-        self, weights: Weights, x: Tensor, ids: Tensor, scores: Tensor, capacity: int | None
+        self,
+        weights: Weights,
+        x: Tensor,
+        ids: Tensor,
+        scores: Tensor,
+        capacity: int | None,
+        **options: Any,
     ) -> Tensor:
         """The routed experts, and the shared ones that are in their stack."""
         experts = self._block.experts
-        options: dict[str, Any] = {"weigh_inputs": self.config.weigh_inputs}
+        options["weigh_inputs"] = self.config.weigh_inputs
         if experts.num_shared and self.config.shared_gate:
             options["shared_weights"] = self._route_shared(weights, x)[1]
         if self._ep is None:
@@ -294,14 +296,25 @@ class NVFP4MoE(PackedLayer):
         ids = ids if shared.quantized else None
         return shared.run(weights["shared_experts"], x, ids, scores)
 
+    def _shared_for_finalize(self, weights: Weights, x: Tensor) -> dict[str, Tensor]:
+        """The same, as arguments of `fused_moe`, which applies their gate at no cost."""
+        shared = self._block.shared_experts
+        assert shared is not None
+        # float16 might overflow before the gate has scaled it down.
+        if not self.config.shared_gate or dtype_name(x.dtype).lower() == "float16":
+            return {"shared_output": self._run_shared(weights, x)}
+        return {
+            "shared_weights": self._route_shared(weights, x)[1],
+            "shared_output": shared.run(weights["shared_experts"], x, None, None),
+        }
+
     def _route_shared(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
         """Routes each token to the shared MLP, as expert 0: ids and weights, `[..., 1]` each."""
         gate = self._block.shared_gate
         assert gate is not None
         # A model without a shared gate wants a weight of 1, which is the softmax of one logit.
         scoring = "sigmoid" if self.config.shared_gate else "softmax"
-        logits = gate.run(weights["shared_gate"], x)
-        return F.moe_route(logits, 1, scoring=scoring, renormalize=False)
+        return gate.run(weights["shared_gate"], x, TopK(1, scoring))
 
     def _all_reduce(self, partial: Tensor) -> Tensor:
         return partial if self._tp is None else self._tp.all_reduce(partial)

@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels under compute-sanitizer, and through 100,000 graph replays."""
+"""Runs the CUDA kernels under compute-sanitizer, and through 125,000 graph replays."""
 
 import argparse
 import os

@@ -6,8 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/api.h"
-#include "cuda/api.h"
+#include "common/base.h"
 
 #ifdef __CUDACC__
 #include <cuda_runtime.h>
@@ -37,7 +36,8 @@ inline void transfer(void* to, const void* from, size_t bytes) {
 }
 
 #define RUN(op, ...) cuda::op(__VA_ARGS__, kDefaultStream)
-#define RUN_WITH_SCRATCH(op, p, memory) RUN(op, p, memory.blank<char>(cuda::op##_scratch_bytes(p)))
+#define RUN_WITH_WORKSPACE(op, p, memory) \
+  RUN(op, p, memory.blank<char>(cuda::op##_workspace_bytes(p)))
 #define PACK(p, memory) RUN(pack, p, memory.blank<ScaleId>(1))
 #else
 constexpr bool kOnGpu = false;
@@ -51,7 +51,7 @@ inline void release(void* memory) { free(memory); }
 inline void transfer(void* to, const void* from, size_t bytes) { memcpy(to, from, bytes); }
 
 #define RUN(op, ...) cpu::op(__VA_ARGS__)
-#define RUN_WITH_SCRATCH(op, p, memory) cpu::op(p)
+#define RUN_WITH_WORKSPACE(op, p, memory) cpu::op(p)
 #define PACK(p, memory) cpu::pack(p)
 #endif
 

@@ -1,9 +1,16 @@
-// Reaches every kernel, for a sanitizer to watch. Sizes are tiny, and end inside a tile or a unit.
+// Reaches every kernel, for a sanitizer to watch. Sizes are tiny, and end inside a tile.
 // The argument "core" leaves out all but the GEMM core, and "full" adds one large case.
 #include <cstdio>
 #include <set>
 
 #include "operands.h"
+#include "ops/dispatch.h"
+#include "ops/elementwise.h"
+#include "ops/gemm.h"
+#include "ops/quantize.h"
+#include "ops/rope.h"
+#include "ops/route.h"
+#include "ops/rows.h"
 
 namespace moe::test {
 namespace {
@@ -26,53 +33,56 @@ void require_groups_finite(const void* out, DType dtype, const Groups& groups,
   if (groups.layout != Groups::kMasked) return require_finite(out, dtype, groups.capacity * width);
   const size_t slab = groups.capacity * width * size_of(dtype);
   for (int group = 0; group < groups.size; ++group)
-    if (const int64_t rows = lesser<int64_t>(counts[group], groups.capacity); rows > 0)
+    if (const int64_t rows = min<int64_t>(counts[group], groups.capacity); rows > 0)
       require_finite(static_cast<const char*>(out) + group * slab, dtype, rows * width);
 }
 
-void routed_moe(Operands& o, DType dtype, int tokens, int hidden, bool extras) {
+void routed_moe(Operands& o, DType dtype, WeightType type, int tokens, int hidden, bool extras) {
   constexpr int kRouted = 3;
   MoeParams p{};
-  o.fill(p, kRouted + extras, hidden, 80, extras);
+  o.fill(p, type, kRouted + extras, hidden, 80, extras);
   p.routes = o.routes(tokens, 4, kRouted), p.routes.shared = extras;
   p.dtype = dtype, p.tokens = tokens;
   p.x = o.values(dtype, tokens * hidden), p.out = o.output(dtype, tokens * hidden);
-  RUN_WITH_SCRATCH(fused_moe, p, o);
+  if (!extras) p.shared_output = o.values(dtype, tokens * hidden);
+  RUN_WITH_WORKSPACE(fused_moe, p, o);
   require_finite(p.out, dtype, tokens * hidden);
 }
 
-void masked_moe(Operands& o, DType dtype, bool extras) {
-  const std::vector<int32_t> counts{5, -1, 99};
-  MaskedMoeParams p{};
-  o.fill(p, counts.size(), 144, 48, extras);
-  p.groups = o.groups(Groups::kMasked, counts, 33), p.dtype = dtype;
-  const size_t size = p.groups.total_rows() * p.hidden;
+void grouped_moe(Operands& o, DType dtype, WeightType type, Groups::Layout layout,
+                 std::vector<int32_t> counts, int capacity, int hidden, bool extras) {
+  GroupedMoeParams p{};
+  o.fill(p, type, counts.size(), hidden, 144, extras);
+  p.groups = o.groups(layout, counts, capacity), p.dtype = dtype;
+  const size_t size = p.groups.total_rows() * hidden;
   p.x = o.values(dtype, size), p.out = o.output(dtype, size);
-  RUN_WITH_SCRATCH(fused_moe_masked, p, o);
-  require_groups_finite(p.out, dtype, p.groups, counts, p.hidden);
+  if (layout == Groups::kDense && !extras) p.row_weights = o.floats(capacity);
+  RUN_WITH_WORKSPACE(grouped_moe, p, o);
+  require_groups_finite(p.out, dtype, p.groups, counts, hidden);
 }
 
-void product(Operands& o, DType dtype, Groups::Layout layout, std::vector<int32_t> counts,
-             int capacity, int k) {
-  GroupedGemmParams p{};
-  p.groups = o.groups(layout, counts, capacity), p.dtype = dtype, p.n = 144, p.k = k;
-  p.weight = o.weights(p.groups.size, 1, p.n, k).units, p.scale = o.scale(p.groups.size, k);
+void product(Operands& o, DType dtype, WeightType type, Groups::Layout layout,
+             std::vector<int32_t> counts, int capacity, int k) {
+  constexpr int kN = 144;
+  GemmParams p{};
+  p.groups = o.groups(layout, counts, capacity), p.dtype = dtype;
+  p.weights = o.weights(type, p.groups.size, kN, k);
   const int64_t rows = p.groups.total_rows();
   if (layout == Groups::kContiguous) {
-    p.bias = o.values(dtype, p.groups.size * p.n), p.bias_dtype = dtype;
+    p.bias = o.values(dtype, p.groups.size * kN), p.bias_dtype = dtype;
     p.x_scale = o.floats(rows);
   }
-  p.x = o.values(dtype, rows * k), p.out = o.output(dtype, rows * p.n);
-  RUN_WITH_SCRATCH(grouped_gemm, p, o);
-  require_groups_finite(p.out, dtype, p.groups, counts, p.n);
+  p.x = o.values(dtype, rows * k), p.out = o.output(dtype, rows * kN);
+  RUN_WITH_WORKSPACE(gemm, p, o);
+  require_groups_finite(p.out, dtype, p.groups, counts, kN);
 }
 
 void repack(Operands& o, DType) {
-  const RepackParams source = o.weights(2, 2, 80, 48);
+  const RepackParams source = o.packed(2, 2, 80, 48);
   const size_t blocks = 2 * 80 * 3;
-  RepackParams p = o.weights(2, 2, 80, 48);
+  RepackParams p = o.packed(2, 2, 80, 48);
   RepackParams stale = source;
-  stale.units = p.units;
+  stale.tiles = p.tiles;
   RUN(refresh, stale, o.groups(Groups::kMasked, {1, 7}, 4));
   RUN(unpack, p);
   for (int part = 0; part < 2; ++part)
@@ -83,7 +93,7 @@ void quantize_weights(Operands& o, DType dtype) {
   constexpr int kMatrices = 3, kRows = 5, kK = 48, kSize = kMatrices * kRows * kK;
   void* const x = o.values(dtype, kSize);
   const GlobalScaleParams scale{x, dtype, kMatrices, kRows * kK, 0, o.blank<float>(kMatrices)};
-  RUN_WITH_SCRATCH(global_scale, scale, o);
+  RUN_WITH_WORKSPACE(global_scale, scale, o);
   QuantizeParams p{};
   p.x = x, p.dtype = dtype, p.global = {scale.scales, 0};
   p.matrices = kMatrices, p.rows = kRows, p.k = kK;
@@ -107,25 +117,34 @@ void quantize_activations(Operands& o, DType dtype) {
   const SwizzleParams plain{
       p.scales, o.blank<uint8_t>(kBlocks), kMatrices, p.layout, {kRows, kColumns, false}};
   RUN(swizzle, plain);
-  DecodeRowsParams back{p, o.blank<float>(kMatrices * kRows)};
+  DequantizeRowsParams back{p, o.blank<float>(kMatrices * kRows)};
   back.scales = plain.to, back.layout = plain.target;
   back.x = o.output(dtype, kBlocks * kBlockSize);
-  RUN(decode_rows, back);
+  RUN(dequantize_rows, back);
   require_groups_finite(back.x, dtype, p.groups, counts, kColumns * kBlockSize);
 }
 
-void routing(Operands& o, DType dtype, int tokens, int experts) {
-  RouterLogitsParams logits{};
-  logits.tokens = tokens, logits.experts = experts, logits.hidden = 48;
-  logits.x = o.values(dtype, tokens * 48), logits.x_dtype = dtype;
-  logits.weight = o.values(dtype, experts * 48), logits.weight_dtype = dtype;
-  logits.bias = o.floats(experts), logits.logits = o.blank<float>(tokens * experts);
-  RUN(router_logits, logits);
-  require_finite(logits.logits, DType::kFloat32, tokens * experts);
+const float* logits_of(Operands& o, DType dtype, DType weight_dtype, int tokens, int experts,
+                       int hidden) {
+  RouterLogitsParams p{};
+  p.tokens = tokens, p.experts = experts, p.hidden = hidden;
+  p.x = o.values(dtype, tokens * hidden), p.x_dtype = dtype;
+  p.weight = o.values(weight_dtype, experts * hidden), p.weight_dtype = weight_dtype;
+  p.bias = o.floats(experts), p.logits = o.blank<float>(tokens * experts);
+  RUN(router_logits, p);
+  require_finite(p.logits, DType::kFloat32, tokens * experts);
+  return p.logits;
+}
 
+void router(Operands& o, DType dtype, DType weight_dtype, int tokens, int experts, int hidden) {
+  logits_of(o, dtype, weight_dtype, tokens, experts, hidden);
+}
+
+void routing(Operands& o, DType dtype, int tokens, int experts) {
   RouteParams p{};
-  p.logits = logits.logits, p.dtype = DType::kFloat32, p.bias = o.floats(experts);
-  p.tokens = lesser(tokens, 9), p.experts = experts, p.top_k = 5, p.groups = 3, p.kept_groups = 2;
+  p.logits = logits_of(o, dtype, dtype, tokens, experts, 48);
+  p.dtype = DType::kFloat32, p.bias = o.floats(experts);
+  p.tokens = min(tokens, 9), p.experts = experts, p.top_k = 5, p.groups = 3, p.kept_groups = 2;
   p.renormalize = true, p.scaling = 1;
   p.ids = o.blank<int32_t>(p.tokens * p.top_k), p.weights = o.blank<float>(p.tokens * p.top_k);
   RUN(route, p);
@@ -143,28 +162,6 @@ void elementwise(Operands& o, DType dtype) {
   const RoundParams p{sum.out, o.floats(1, 0.01f, 0.02f), o.output(dtype, kSize), dtype, kBlocks};
   RUN(round_activations, p);
   require_finite(p.out, dtype, kSize);
-}
-
-void float_weights(Operands& o, DType dtype, DType weight_dtype, int tokens) {
-  constexpr int kExperts = 2, kHidden = 80, kWidth = 48;
-  const auto matrices = [&](int n) {
-    return FloatMatrices{o.values(weight_dtype, kExperts * kHidden * kWidth),
-                         o.floats(kExperts * n)};
-  };
-  FloatMoeParams p{};
-  p.dtype = dtype, p.weight_dtype = weight_dtype;
-  p.tokens = tokens, p.hidden = kHidden, p.intermediate = kWidth;
-  p.gate = matrices(kWidth), p.up = matrices(kWidth), p.down = matrices(kHidden);
-  p.routes = o.routes(tokens, 2, kExperts);
-  p.x = o.values(dtype, tokens * kHidden), p.out = o.output(dtype, tokens * kHidden);
-  p.activations = o.output(dtype, p.rows() * kWidth);
-  p.results = o.output(dtype, p.rows() * kHidden);
-  RUN_WITH_SCRATCH(float_moe, p, o);
-  require_finite(p.out, dtype, tokens * kHidden);
-
-  p.routes = dense_routes(), p.activations = o.output(dtype, tokens * kWidth);
-  RUN(float_gemm, p.up_gemm());
-  require_finite(p.activations, dtype, tokens * kWidth);
 }
 
 void rotate(Operands& o, DType dtype, int rotary) {
@@ -188,7 +185,7 @@ void rotate(Operands& o, DType dtype, int rotary) {
 }
 
 // Tokens to two ranks' messages, those to experts' slabs, and the slabs' rows summed.
-void exchange(Operands& o, DType dtype) {
+void dispatch(Operands& o, DType dtype) {
   constexpr int kTokens = 9, kTopK = 3, kRanks = 2, kEach = 3, kChunks = 6;
   constexpr int kMessages = kRanks * kTokens, kStride = kChunks + route_chunks(kTopK);
   const int hidden = kChunks * sizeof(Chunk) / size_of(dtype);
@@ -233,12 +230,25 @@ void exchange(Operands& o, DType dtype) {
 void run_core(DType dtype) {
   // Between them, the two 16-bit types take each MoE with and without the extras.
   const bool extras = dtype == DType::kFloat16;
-  run("MoE of a lone token", routed_moe, dtype, 1, 1040, extras);
-  run("MoE", routed_moe, dtype, 45, 144, !extras);
-  run("masked MoE", masked_moe, dtype, extras);
-  run("masked GEMM", product, dtype, Groups::kMasked, {1, 0, 33}, 35, 80);
-  run("linear with a long k", product, dtype, Groups::kDense, {3}, 3, 2064);
-  run("contiguous GEMM", product, dtype, Groups::kContiguous, {0, 5, -1, 160, 0}, 170, 80);
+  run("MoE of a lone token", routed_moe, dtype, kNvfp4, 1, 1040, extras);
+  run("MoE", routed_moe, dtype, kNvfp4, 45, 144, !extras);
+  run("masked MoE", grouped_moe, dtype, kNvfp4, Groups::kMasked, {5, -1, 99}, 33, 144, extras);
+  run("masked GEMM", product, dtype, kNvfp4, Groups::kMasked, {1, 0, 33}, 35, 80);
+  run("linear with a long k", product, dtype, kNvfp4, Groups::kDense, {3}, 3, 2064);
+  run("contiguous GEMM", product, dtype, kNvfp4, Groups::kContiguous, {0, 5, -1, 160, 0}, 170, 80);
+  run("MoE of 16-bit weights", routed_moe, dtype, dtype, 45, 144, extras);
+  run("MoE of float32 weights", routed_moe, dtype, DType::kFloat32, 9, 144, !extras);
+  run("linear of 16-bit weights", product, dtype, dtype, Groups::kDense, {37}, 37, 208);
+}
+
+// With these sizes an H100 takes each of the three block shapes, with a split k and without.
+void run_split_k(DType dtype) {
+  const bool extras = dtype == DType::kFloat16;
+  run("shared MLP", grouped_moe, dtype, dtype, Groups::kDense, {21}, 21, 1040, extras);
+  run("router, small blocks", router, dtype, dtype, 300, 132, 2064);
+  if (!kOnGpu || extras) return;
+  run("router, medium blocks", router, dtype, dtype, 2001, 260, 1040);
+  run("router, large blocks", router, dtype, dtype, 8100, 132, 7184);
 }
 
 void run_others(DType dtype) {
@@ -246,11 +256,10 @@ void run_others(DType dtype) {
   run("quantizing activations", quantize_activations, dtype);
   for (const int experts : {36, 99, 201, 402, 1023}) run("routing", routing, dtype, 5, experts);
   run("add and round", elementwise, dtype);
-  run("float weights, few rows", float_weights, dtype, DType::kFloat32, 3);
-  run("float weights, many rows", float_weights, dtype, dtype, 150);
+  run("router of float32 weights", router, dtype, DType::kFloat32, 5, 36, 80);
   run("RoPE in vectors", rotate, dtype, 32);
   run("RoPE in elements", rotate, dtype, 6);
-  run("exchange", exchange, dtype);
+  run("dispatch and combine", dispatch, dtype);
 }
 
 void run_all(bool core_only, bool with_full_groups) {
@@ -261,13 +270,16 @@ void run_all(bool core_only, bool with_full_groups) {
     run("routing in large tiles", routing, dtypes[0], 200, 1023);
     for (const DType dtype : dtypes) run_others(dtype);
   }
-  // With so much room, the narrow kernel decides: it runs a few rows itself, and plans for the wide
-  // one if the groups are full.
+  // With so much room, the decode kernel decides: it runs a few rows itself, and plans for the
+  // prefill one if the groups are full.
   constexpr int kRoom = 1 << 16;
-  if (kOnGpu) run("roomy masked GEMM", product, dtypes[0], Groups::kMasked, {0, 70}, kRoom, 256);
+  if (kOnGpu)
+    run("roomy masked GEMM", product, dtypes[0], kNvfp4, Groups::kMasked, {0, 70}, kRoom, 256);
   if (with_full_groups)
-    run("full masked GEMM", product, dtypes[0], Groups::kMasked, {kRoom, kRoom}, kRoom, 256);
-  for (const char* kernel : {"wide", "narrow"}) {
+    run("full masked GEMM", product, dtypes[0], kNvfp4, Groups::kMasked, {kRoom, kRoom}, kRoom,
+        256);
+  for (const DType dtype : dtypes) run_split_k(dtype);
+  for (const char* kernel : {"prefill", "decode"}) {
     if (kOnGpu) std::printf("the %s kernel:\n", kernel);
     setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel, 1);
     for (const DType dtype : dtypes) run_core(dtype);

@@ -1,11 +1,18 @@
 // Seeded random operands, in the device's memory.
 #pragma once
 
+#include <optional>
 #include <random>
 
 #include "device.h"
+#include "ops/fused_moe.h"
+#include "ops/pack.h"
 
 namespace moe::test {
+
+// A float type, or none for NVFP4.
+using WeightType = std::optional<DType>;
+constexpr WeightType kNvfp4;
 
 class Operands : public Memory {
  public:
@@ -36,7 +43,7 @@ class Operands : public Memory {
   void* output(DType dtype, size_t count) { return blank<char>(count * size_of(dtype)); }
 
   // Packed, beside its sources.
-  RepackParams weights(int matrices, int parts, int rows, int k) {
+  RepackParams packed(int matrices, int parts, int rows, int k) {
     RepackParams p{};
     p.matrices = matrices, p.parts = parts, p.rows = rows, p.k = k;
     const size_t blocks = matrices * rows * (k / kBlockSize);
@@ -44,27 +51,31 @@ class Operands : public Memory {
       p.codes[part] = reinterpret_cast<BlockCodes*>(integers<uint8_t>(8 * blocks, 0, 255));
       p.scales[part] = integers<uint8_t>(blocks, 0x68, 0x7E);
     }
-    p.units = blank<packed::Unit>(matrices * p.panels() * packed::units_of(k));
+    p.tiles = blank<moe::packed::Tile>(matrices * p.n_tiles() * k_tiles_of(k));
     require(PACK(p, (*this)) == kNoScale, "a valid scale was refused");
     return p;
   }
 
-  // Gives those weights a gain near 1.
-  GlobalScale scale(int matrices, int k) {
-    const float gain = 1 / (600 * std::sqrt(static_cast<float>(k)));
-    return {floats(matrices, gain / 2, gain), 0};
+  // With a gain near 1.
+  Weights weights(WeightType type, int matrices, int n, int k, bool gated = false) {
+    const float gain = 1 / std::sqrt(static_cast<float>(k));
+    if (type) {
+      const auto stack = [&] { return values(*type, matrices * n * k, -gain, gain); };
+      return Weights::floats(stack(), *type, n, k, gated ? stack() : nullptr);
+    }
+    const auto scale = [&] { return GlobalScale{floats(matrices, gain / 1200, gain / 600), 0}; };
+    return Weights::nvfp4(packed(matrices, 1 + gated, n, k).tiles, n, k, scale(),
+                          gated ? scale() : GlobalScale{});
   }
 
-  // `extras` gives them biases and W4A4, and takes their gate away.
-  void fill(Experts& e, int count, int hidden, int intermediate, bool extras) {
-    e.hidden = hidden, e.intermediate = intermediate, e.gated = !extras;
-    e.gate_up = weights(count, e.gated ? 2 : 1, intermediate, hidden).units;
-    e.down = weights(count, 1, hidden, intermediate).units;
-    if (e.gated) e.gate_scale = scale(count, hidden);
-    e.up_scale = scale(count, hidden), e.down_scale = scale(count, intermediate);
+  // `extras` takes their gate away, and gives them biases and, if they are NVFP4, W4A4.
+  void fill(Experts& e, WeightType type, int count, int hidden, int intermediate, bool extras) {
+    e.gate_up = weights(type, count, intermediate, hidden, !extras);
+    e.down = weights(type, count, hidden, intermediate);
     if (!extras) return;
     e.activation = {Activation::kSquaredRelu, 0};
     e.up_bias = floats(count * intermediate), e.down_bias = floats(count * hidden);
+    if (type) return;
     e.up_input_scale = floats(count, 0.01f, 0.02f);
     e.down_input_scale = floats(count, 0.01f, 0.02f);
   }
@@ -73,7 +84,7 @@ class Operands : public Memory {
   Routes routes(int tokens, int top_k, int routed) {
     Routes r{};
     r.ids = integers<int32_t>(tokens * top_k, -1, routed), r.weights = floats(tokens * top_k, 0, 1);
-    r.top_k = top_k, r.routed = routed;
+    r.weights_dtype = DType::kFloat32, r.top_k = top_k, r.routed = routed;
     return r;
   }
 
@@ -93,7 +104,7 @@ inline std::vector<float> fetch_floats(const void* from, DType dtype, size_t cou
   return values;
 }
 
-// Outputs and scratch start as NaN, so this finds what was skipped, and what was read too soon.
+// Outputs and workspaces start as NaN, so this finds what was skipped, and what was read too soon.
 inline void require_finite(const void* out, DType dtype, size_t count) {
   for (const float value : fetch_floats(out, dtype, count))
     require(std::isfinite(value), "an output is not finite");

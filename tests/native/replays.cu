@@ -1,6 +1,6 @@
-// Replays graphs of an MoE 100,000 times on each kernel, with routing that changes every time, and
+// Replays graphs of an MoE 125,000 times on each kernel, with routing that changes every time, and
 // counts the results that differ from the eager call's. All of that is in the graph, so the host
-// only launches, and each replay meets the scratch that the one before left.
+// only launches, and each replay meets the workspace that the one before left.
 #include <cstdio>
 
 #include "operands.h"
@@ -9,7 +9,7 @@ namespace moe::test {
 namespace {
 
 constexpr int kTokenCounts[] = {1, 6, 40, 150};
-constexpr int kReplays = 100000 / std::size(kTokenCounts);
+constexpr int kReplays = 25000;  // of each case
 constexpr int kExperts = 36, kTopK = 4, kHidden = 1040, kWidth = 208;
 constexpr int kRoutings = 61, kThreads = 256;
 
@@ -44,14 +44,14 @@ std::vector<int32_t> random_routings(int routes) {
   return ids;
 }
 
-bool replays_agree(const char* kernel, int tokens, DType dtype) {
+bool replays_agree(const char* kernel, int tokens, DType dtype, WeightType type) {
   const int routes = tokens * kTopK, words = tokens * kHidden / 2;
   Operands o;
   MoeParams p{};
-  o.fill(p, kExperts, kHidden, kWidth, false);
+  o.fill(p, type, kExperts, kHidden, kWidth, false);
   p.routes = o.routes(tokens, kTopK, kExperts), p.tokens = tokens;
   p.x = o.values(dtype, 2 * words), p.dtype = dtype;
-  void* const scratch = o.blank<char>(cuda::fused_moe_scratch_bytes(p));
+  void* const workspace = o.blank<char>(cuda::fused_moe_workspace_bytes(p));
 
   const int32_t* const routings = o.copy_of(random_routings(routes));
   uint32_t* const eager = o.blank<uint32_t>(kRoutings * words);
@@ -60,7 +60,7 @@ bool replays_agree(const char* kernel, int tokens, DType dtype) {
   for (int routing = 0; routing < kRoutings; ++routing) {
     transfer(ids, routings + routing * routes, routes * sizeof(*ids));
     p.out = eager + routing * words;
-    RUN(fused_moe, p, scratch);
+    RUN(fused_moe, p, workspace);
   }
   require_finite(eager, dtype, kRoutings * 2 * words);
 
@@ -74,7 +74,7 @@ bool replays_agree(const char* kernel, int tokens, DType dtype) {
   check(cudaStreamCreate(&stream));
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
   draw_kernel<<<1, kThreads, 0, stream>>>(tally, routings, ids, routes);
-  cuda::fused_moe(p, scratch, {stream, 0});
+  cuda::fused_moe(p, workspace, {stream, 0});
   compare_kernel<<<ceil_div(words, kThreads), kThreads, 0, stream>>>(tally, eager, out, words);
   check(cudaGetLastError());
   check(cudaStreamEndCapture(stream, &graph));
@@ -86,8 +86,8 @@ bool replays_agree(const char* kernel, int tokens, DType dtype) {
   check(cudaStreamDestroy(stream));
 
   const Tally result = fetch(tally, 1)[0];
-  std::printf("%s kernel, %d tokens: %u replays, %llu changed words\n", kernel, tokens,
-              result.replays, result.changed_words);
+  std::printf("%s kernel, %s, %d tokens: %u replays, %llu changed words\n", kernel,
+              type ? "floats" : "NVFP4", tokens, result.replays, result.changed_words);
   std::fflush(stdout);
   return result.replays == kReplays && result.changed_words == 0;
 }
@@ -98,10 +98,13 @@ bool replays_agree(const char* kernel, int tokens, DType dtype) {
 int main() {
   using namespace moe;
   bool agree = true;
-  for (const char* kernel : {"narrow", "wide"}) {
+  for (const char* kernel : {"decode", "prefill"}) {
     setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel, 1);
-    for (const int tokens : test::kTokenCounts)
-      agree &= test::replays_agree(kernel, tokens, tokens % 3 ? DType::kBFloat16 : DType::kFloat16);
+    for (const int tokens : test::kTokenCounts) {
+      const DType dtype = tokens % 3 ? DType::kBFloat16 : DType::kFloat16;
+      agree &= test::replays_agree(kernel, tokens, dtype, test::kNvfp4);
+    }
+    agree &= test::replays_agree(kernel, 40, DType::kBFloat16, DType::kBFloat16);
   }
   return !agree;
 }

@@ -155,8 +155,8 @@ TYPE_ERRORS = {
     r"x must be a paddle.Tensor, but is ndarray": lambda: moe(x=np.ones((3, 32))),
     r"topk_ids must be a paddle.Tensor, but is NoneType": lambda: moe(topk_ids=None),
     r"topk_ids must be int32 or int64, but is float32": lambda: moe(topk_ids=ones(3, 2)),
-    r"topk_weights must be float32, but is float16": lambda: moe(
-        topk_weights=ones(3, 2, dtype="e")
+    r"topk_weights must be .*float32.*, but is int32": lambda: moe(
+        topk_weights=ones(3, 2, dtype="i")
     ),
     r"experts must be of type PackedExperts, but is NVFP4Tensor": lambda: moe(experts=q(16, 16)),
     r"codes must be uint8, but is int8": lambda: stored(codes=ones(4, 8, dtype="b")),

@@ -188,3 +188,49 @@ def test_wrong_place_and_dtype(gpu):
         F.fused_moe(tensor(np.ones((3, 32), "f")), experts, ids, weights)
     with pytest.raises(ValueError, match=r"topk_ids must be on .* but is on Place\(cpu\)"):
         F.fused_moe(tensor(np.ones((3, 32)), "float16"), experts, ids.cpu(), weights)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 700])
+@pytest.mark.parametrize("weight_type", HALF_TYPES)
+def test_routing_weights_in_16_bits(device, weight_type, tokens):
+    rng = np.random.default_rng(0)
+    experts, (ids, weights) = random_experts(rng, 4, 64, 32), random_routing(rng, tokens, 4, 3)
+    x = rounded(rng.standard_normal((tokens, 64), "f"), "float16")
+    given = tensor(ids), tensor(weights, weight_type)
+    out = F.fused_moe(tensor(x, "float16"), pack(experts), *given)
+    assert_close(out, reference.moe(x, experts, ids, rounded(weights, weight_type)), "float16")
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 700])
+@pytest.mark.parametrize("bias", [False, True])
+def test_an_experts_output_may_exceed_float16_where_the_sum_does_not(device, bias, tokens):
+    rng = np.random.default_rng(0)
+    experts, (ids, weights) = random_experts(rng, 4, 272, 64), random_routing(rng, tokens, 4, 2)
+    x = rounded(rng.standard_normal((tokens, 272), "f"), "float16")
+    options = {"down_bias": rng.standard_normal((4, 272), "f")} if bias else {}
+    # The largest output of a token's first expert becomes 131072.
+    first = ids[:, :1], np.ones((tokens, 1), "f")
+    experts[2].global_scale[:] *= 131072 / np.abs(reference.moe(x, experts, *first)).max()
+    weights = weights / weights.sum(1, keepdims=True) / 8
+    out = F.fused_moe(tensor(x, "float16"), pack(experts, **options), tensor(ids), tensor(weights))
+    assert_close(out, reference.moe(x, experts, ids, weights, **options), "float16")
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 700])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_a_shared_output_joins_the_sum(device, dtype, weighted, tokens):
+    rng = np.random.default_rng(0)
+    experts, (ids, weights) = random_experts(rng, 4, 272, 32), random_routing(rng, tokens, 4, 2)
+    ids[0] = -1  # this token gets the shared output alone
+    x, shared = rounded(rng.standard_normal((2, tokens, 272), "f"), dtype)
+    gate = rng.random(tokens, "f") if weighted else np.ones(tokens, "f")
+    out = F.fused_moe(
+        tensor(x, dtype),
+        pack(experts),
+        tensor(ids),
+        tensor(weights),
+        shared_output=tensor(shared, dtype),
+        shared_weights=tensor(gate) if weighted else None,
+    )
+    assert_close(out, reference.moe(x, experts, ids, weights) + gate[:, None] * shared, dtype)

@@ -121,6 +121,23 @@ def test_both_moes_with_every_option(cpu):
     assert_close(routed, reference.moe(x[0], experts, *routing, True, **options), "float32")
 
 
+def test_a_shared_output_and_routing_weights_in_16_bits(cpu):
+    rng = np.random.default_rng(0)
+    experts = random_experts(rng, 3, 48, 32)
+    packed = pack(experts)
+    x, shared = rng.standard_normal((2, 5, 48), "f")
+    ids, weights = random_routing(rng, 5, 3, 2)
+    weights = weights.astype(np.float16)
+
+    def moe(x, ids, weights, shared):
+        return F.fused_moe(x, packed, ids, weights, shared_output=shared)
+
+    inputs = (x, [None, 48]), (ids, [None, 2]), (weights, [None, 2]), (shared, [None, 48])
+    inferred, out = traced(moe, *inputs)
+    assert inferred == [([-1, 48], "float32")]
+    assert_close(out, reference.moe(x, experts, ids, weights.astype("f")) + shared, "float32")
+
+
 def test_a_wrong_argument_in_a_program_is_an_exception(cpu):
     weight = F.pack_weight(nvfp4(random_weight(np.random.default_rng(0), 16, 32)))
 

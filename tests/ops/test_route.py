@@ -131,3 +131,20 @@ def test_logits_are_float32(device, x_dtype, weight_dtype, tokens, experts, hidd
     bias = rng.normal(size=experts).astype(np.float32)
     biased = F.router_logits(tensor(x, x_dtype), tensor(weight, weight_dtype), tensor(bias))
     assert relative_error(biased.numpy(), x.astype(np.float64) @ weight.T + bias) < 5e-6
+
+
+# On Hopper these take each of the split-K kernel's block shapes. Tokens, experts and k all end
+# inside a tile.
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden"),
+    [(131, 132, 7184), (300, 36, 2064), (2001, 260, 1040), (6001, 260, 1040), (8100, 132, 7184)],
+)
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_logits_of_long_batches(gpu, dtype, tokens, experts, hidden):
+    rng = np.random.default_rng(0)
+    x, weight = (rounded(rng.standard_normal((n, hidden), "f"), dtype) for n in (tokens, experts))
+    bias = rng.standard_normal(experts, "f")
+    inputs = tensor(x, dtype), tensor(weight, dtype), tensor(bias)
+    logits = F.router_logits(*inputs).numpy()
+    np.testing.assert_allclose(logits, x @ weight.T + bias, atol=1e-4 * hidden**0.5)
+    np.testing.assert_array_equal(F.router_logits(*inputs).numpy(), logits)

@@ -19,6 +19,24 @@ from tensors import (
 from paddle_moe_ops.functional.elementwise import add, round_activations
 from paddle_moe_ops.functional.unquantized import FloatExperts, float_linear, float_moe
 
+EACH_KERNEL = True
+# Of the activations and the weights: the 16-bit format twice, and the widened one twice.
+TYPE_PAIRS = [
+    ("bfloat16", "bfloat16"),
+    ("float16", "float16"),
+    ("float16", "bfloat16"),
+    ("bfloat16", "float32"),
+]
+each_kind_of_expert = pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"gated": False, "activation": "relu2"},
+        {"biases": True, "activation": "swigluoai", "limit": 1.5},
+    ],
+    ids=["silu", "relu2", "swigluoai"],
+)
+
 
 def normal(rng, *shape, dtype="bfloat16", gain=1):
     return rounded(gain * rng.standard_normal(shape, "f"), dtype)
@@ -43,13 +61,13 @@ def experts_of(rng, count, hidden, width, dtype="bfloat16", gated=True, biases=F
     )
 
 
-# One row; the last count with low tiles and the first with high ones; a ragged second high tile.
-@pytest.mark.parametrize("rows", [1, 48, 49, 131])
+# One row; a full token tile and one row more; several ragged ones; too many rows for split-K.
+@pytest.mark.parametrize("rows", [1, 32, 33, 331, 20001])
 @pytest.mark.parametrize("weight_type", TOLERANCE)
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_linear(device, dtype, weight_type, rows):
     rng = np.random.default_rng(0)
-    # N ends inside a block, and K inside a step of a warp's second turn.
+    # N ends inside an n-tile, and K inside a k-tile.
     x, weight = normal(rng, rows, 560, dtype=dtype), normal(rng, 144, 560, dtype=weight_type)
     out = float_linear(tensor(x, dtype), tensor(weight, weight_type))
     assert_close(out, x @ weight.T, dtype)
@@ -65,19 +83,11 @@ def test_weights_are_not_rounded_to_the_activations(device, weight_type):
 
 @pytest.mark.parametrize("tokens", [1, 40, 300])
 @pytest.mark.parametrize("weigh_inputs", [False, True])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"gated": False, "activation": "relu2"},
-        {"biases": True, "activation": "swigluoai", "limit": 1.5},
-    ],
-    ids=["silu", "relu2", "swigluoai"],
-)
-@pytest.mark.parametrize("dtype", HALF_TYPES)
-def test_moe(device, dtype, options, weigh_inputs, tokens):
+@each_kind_of_expert
+@pytest.mark.parametrize(("dtype", "weight_type"), TYPE_PAIRS)
+def test_moe(device, dtype, weight_type, options, weigh_inputs, tokens):
     rng = np.random.default_rng(0)
-    experts, expected = experts_of(rng, 5, 144, 80, **options)
+    experts, expected = experts_of(rng, 5, 144, 80, weight_type, **options)
     x, (ids, weights) = normal(rng, tokens, 144), reference.random_routing(rng, tokens, 5, 3)
     inputs = tensor(x, dtype), experts, tensor(ids), tensor(weights)
     out = float_moe(*inputs, weigh_inputs=weigh_inputs)
@@ -97,6 +107,19 @@ def test_a_single_expert_needs_no_ids(device, tokens):
         assert_close(out, expected(x, ids, meant), "bfloat16")
 
 
+@pytest.mark.parametrize("tokens", [1, 21, 150, 1100, 5000])
+@each_kind_of_expert
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_a_shared_mlp(gpu, dtype, options, tokens):
+    """Wide enough that split-K cuts both GEMMs, until the batch fills the GPU without that."""
+    rng = np.random.default_rng(0)
+    experts, expected = experts_of(rng, 1, 1040, 656, dtype, **options)
+    x = normal(rng, tokens, 1040)
+    dirty_memory()
+    out = float_moe(tensor(x, dtype), experts, None, None)
+    assert_close(out, expected(x, np.zeros((tokens, 1), int), np.ones((tokens, 1), "f")), dtype)
+
+
 def test_foreign_and_repeated_ids_and_a_token_of_nan(device):
     rng = np.random.default_rng(0)
     experts, expected = experts_of(rng, 1024, 16, 16)
@@ -108,11 +131,11 @@ def test_foreign_and_repeated_ids_and_a_token_of_nan(device):
     assert_close(out, expected(x, ids - 8, weights)[:3], "bfloat16", np.s_[:3])
 
 
-def test_more_tokens_than_the_scratch_holds(device):
-    """A batch is 2039 tokens here. Few routes lead to an expert, so there is little to compute."""
+def test_more_tokens_than_the_workspace_holds(device):
+    """They go in two chunks. Few routes lead to an expert, so there is little to compute."""
     rng = np.random.default_rng(0)
     experts, expected = experts_of(rng, 2, 16, 4096)
-    x, weights = normal(rng, 2050, 16), rng.random((2050, 32), "f")
+    x, weights = normal(rng, 4500, 16), rng.random((4500, 32), "f")
     ids = np.full(weights.shape, -1)
     ids[::10, 5], ids[::7, 31] = 0, 1
     out = float_moe(tensor(x, "bfloat16"), experts, tensor(ids), tensor(weights))

@@ -14,6 +14,11 @@ def test_the_order_of_imports():
     assert list(import_faults(ROOT / "paddle_moe_ops")) == []
 
 
+@needs_checkout
+def test_the_order_of_includes():
+    assert list(include_faults(ROOT / "csrc")) == []
+
+
 def tree(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -72,7 +72,7 @@ def assert_close(out, expected, dtype, rows=..., tolerance=None):
 
 @cache
 def _filled(device, word):
-    """Largest first. On a GPU they reach the size of the decode kernel's scratch."""
+    """Largest first. On a GPU they reach the size of the decode kernel's workspace."""
     largest = 20 if device == "cpu" else 24
     blocks = (np.full(1 << bits, word, np.uint32) for bits in range(largest, 5, -1))
     return [tensor(block.view(np.int32)) for block in blocks]

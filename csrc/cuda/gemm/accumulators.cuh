@@ -1,54 +1,53 @@
-// Which sums a consumer thread holds: four neighbouring rows of a panel, for two tokens an octet.
+// Which sums a consumer thread holds: four neighbouring rows of an n-tile, for two tokens of each
+// n8.
 #pragma once
 
-#include "cuda/gemm/tiles.h"
-#include "cuda/ptx.cuh"
+#include "cuda/gemm/traits.h"
+#include "cuda/ptx/warp.cuh"
 
-namespace moe::cuda::gemm {
+namespace moe::cuda {
 
-// The first of the two tokens that this thread holds in each octet.
-MOE_DEVICE int token_in_octet() { return 2 * (threadIdx.x % 4); }
+// The first of the two tokens that this thread holds in each n8.
+MOE_DEVICE int token_in_n8() { return 2 * (threadIdx.x % 4); }
 
 // The first of this thread's four rows.
-MOE_DEVICE int first_row(int panel) {
-  return panel * packed::kPanelRows + threadIdx.x % kWarpGroupSize / 4 * 4;
+MOE_DEVICE int first_row(int n_tile) {
+  return n_tile * kTileN + threadIdx.x % kWarpGroupSize / 4 * 4;
 }
 
-template <int kValue>
-struct Constant {
-  static constexpr int value = kValue;
+// A compiled width of the token tile. The first kFullN8s are known to be full of real tokens.
+template <int kCount, int kFullCount>
+struct Width {
+  static constexpr int kN8s = kCount, kFullN8s = kFullCount;
 };
 
-// Calls body(Constant<n>()) for the warp-uniform n in [kLow, kHigh], by bisection.
-template <int kLow, int kHigh, typename Body>
-MOE_DEVICE void with_constant(int n, Body body) {
-  constexpr int kMiddle = (kLow + kHigh) / 2;
-  if constexpr (kLow == kHigh)
-    body(Constant<kLow>());
-  else if (n <= kMiddle)
-    with_constant<kLow, kMiddle>(n, body);
-  else
-    with_constant<kMiddle + 1, kHigh>(n, body);
+// Calls body(Width) with the narrowest width that holds `tokens`, which is warp-uniform.
+template <typename Traits, typename Body>
+MOE_DEVICE void with_width(int tokens, Body body) {
+  constexpr int kStep = Traits::kTokenStep, kStepN8s = kStep / kN8;
+  with_constant<1, Traits::kTileTokens / kStep>(
+      uniform(ceil_div(tokens, kStep)), [&](auto steps) MOE_LAMBDA {
+        body(Width<steps.value * kStepN8s, (steps.value - 1) * kStepN8s>());
+      });
 }
 
-template <typename Blocking, typename Body>
-MOE_DEVICE void with_octets(const Item& item, Body body) {
-  with_constant<1, Blocking::kTileTokens / kOctet>(uniform(ceil_div(item.tile.tokens, kOctet)),
-                                                   body);
-}
-
-template <int kOctets>
+template <typename W>
 struct Accumulators {
-  float halves[2][4 * kOctets] = {};
+  float halves[2][4 * W::kN8s] = {};
 
-  MOE_DEVICE float& at(int octet, int token, int row) {
-    return halves[row / 2][4 * octet + 2 * (row % 2) + token];
+  MOE_DEVICE float& at(int n8, int token, int row) {
+    return halves[row / 2][4 * n8 + 2 * (row % 2) + token];
   }
 
-  // The rows of token `turn % 2` in octet `turn / 2`. Registers cannot be indexed, so this
-  // branches.
+  // Two rows, each for both tokens.
+  MOE_DEVICE float4 vector(int n8, int half) const {
+    const float* const v = halves[half] + 4 * n8;
+    return {v[0], v[1], v[2], v[3]};
+  }
+
+  // The rows of token `turn % 2` in n8 `turn / 2`. Registers cannot be indexed, so this branches.
   MOE_DEVICE void pick(int turn, float (&rows)[4]) {
-    with_constant<0, 2 * kOctets - 1>(turn, [&](auto known) {
+    with_constant<0, 2 * W::kN8s - 1>(turn, [&](auto known) {
 #pragma unroll
       for (int row = 0; row < 4; ++row)
         asm volatile("mov.f32 %0, %1;"
@@ -58,16 +57,16 @@ struct Accumulators {
   }
 };
 
-// Calls body(octet, which of the thread's two tokens) for the real tokens of a tile.
-template <int kOctets, typename Body>
+// Calls body(n8, which of the thread's two tokens) for the real tokens of a tile.
+template <typename W, typename Body>
 MOE_DEVICE void for_each_token(int tokens, Body body) {
-  const int left = tokens - token_in_octet();
+  const int left = tokens - token_in_n8();
 #pragma unroll
-  for (int octet = 0; octet < kOctets; ++octet) {
+  for (int n8 = 0; n8 < W::kN8s; ++n8) {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      if (octet + 1 < kOctets || octet * kOctet + i < left) body(octet, i);
+      if (n8 < W::kFullN8s || n8 * kN8 + i < left) body(n8, i);
   }
 }
 
-}  // namespace moe::cuda::gemm
+}  // namespace moe::cuda

@@ -1,97 +1,38 @@
-// What a consumer warp does with its sums. Warps finish on their own: nothing here syncs a block.
-//
-// A warp stores 64 contiguous bytes for each token (32 if gated): whole sectors, from registers.
+// From a consumer's sums to results: scales, bias, activation and rounding. Warps finish on their
+// own: nothing here syncs a block.
 #pragma once
 
-#include "cuda/gemm/accumulators.cuh"
-#include "cuda/gemm/decode.cuh"
-#include "cuda/gemm/problem.h"
+#include "cuda/gemm/row_sinks.cuh"
 
-namespace moe::cuda::gemm {
+namespace moe::cuda {
 
-// The global scales of a thread's four rows, with the decoder's divisor undone.
-struct RowScales {
-  float values[4];
+constexpr float kMaxFloat16 = 65504;
 
-  MOE_DEVICE RowScales(const Gemm& gemm, int expert, int panel) {
+// Of four neighbouring rows.
+MOE_DEVICE void load_biases(const Gemm& gemm, int expert, int first_row, float (&biases)[4]) {
+  const int n = gemm.weights.n;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const GlobalScale& scale = gemm.scales[i % 2];
-      const uint32_t rows = scale.rows,
-                     row = lesser((first_row(panel) + i) >> gemm.gated, gemm.n - 1);
-      values[i] = __ldg(scale.values + (rows ? expert * rows + row : expert));
-    }
-    factor = gemm.input_scales ? __ldg(gemm.input_scales + expert) : 1;
+  for (int row = 0; row < 4; ++row) {
+    const void* const bias = gemm.biases[row % 2];
+    const int column = (first_row + row) >> gemm.weights.gated;
+    biases[row] = bias && column < n ? load_float(bias, gemm.bias_dtype, expert * n + column) : 0;
   }
+}
 
-  // Apart from the loads, so that a main loop between the two hides their latency.
-  MOE_DEVICE void combine() {
-#pragma unroll
-    for (float& value : values) value *= factor * kDecodeDivisor;
+// Applies the activation, if there is one, to four rows. Then calls finish(their two or four
+// columns).
+template <typename Finish>
+MOE_DEVICE void activate(const Gemm& gemm, float (&v)[4], Finish finish) {
+  const bool gated = gemm.weights.gated;
+  // Without a gate this takes two rounds, so that the activations' code appears once.
+  float pair[2];
+#pragma unroll 1
+  for (int round = !gemm.activated ? 0 : gated ? 1 : 2; round > 0; --round) {
+    pair[0] = gemm.activation(v[0], gated ? v[1] : 1);
+    pair[1] = gemm.activation(gated ? v[2] : v[1], gated ? v[3] : 1);
+    v[0] = v[2], v[1] = v[3], v[2] = pair[0], v[3] = pair[1];
   }
-
- private:
-  float factor;
-};
-
-// Where a thread's results go, given the first of its columns.
-template <typename T>
-class Destination {
- public:
-  MOE_DEVICE Destination(const Gemm& gemm, const Tile& tile, int column, bool staged) {
-    const uint32_t token = token_in_octet(), byte = column * sizeof(T);
-    char* const first = ptx::row_at(static_cast<char*>(gemm.out), tile.first_slot, gemm.out_pitch);
-    if (staged) {
-      first_ = first + ((byte / kRowBytes * tile.tokens + token) * kRowBytes +
-                        (byte % kRowBytes ^ 16 * token));
-      pitch_ = kRowBytes, odd_flip_ = 16;
-    } else {
-      first_ = first + (token * gemm.out_pitch + byte);
-      pitch_ = gemm.out_pitch, odd_flip_ = 0;
-    }
-    // A staged row's padding is stored too, as zeros: the next GEMM reads whole units.
-    inside_ = byte < gemm.out_pitch;
-  }
-
-  MOE_DEVICE bool inside() const { return inside_; }
-
-  // The stores are relaxed ones, because the sum may be waiting for these very words.
-  MOE_DEVICE void store(int octet, int i, const float (&v)[2]) const {
-    ptx::store_relaxed(at(octet, i), ptx::round_pair<T>(v[0], v[1]));
-  }
-
-  MOE_DEVICE void store(int octet, int i, const float (&v)[4]) const {
-    ptx::store_relaxed(at(octet, i),
-                       uint2{ptx::round_pair<T>(v[0], v[1]), ptx::round_pair<T>(v[2], v[3])});
-  }
-
- private:
-  MOE_DEVICE char* at(int octet, int i) const {
-    char* const first =
-        reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(first_) ^ i * odd_flip_);
-    return first + uint64_t(octet * kOctet + i) * pitch_;
-  }
-
-  char* first_;
-  uint32_t pitch_, odd_flip_;
-  bool inside_;
-};
-
-// The two common cases, unrolled.
-template <typename T, bool kGatedSilu, int kOctets>
-MOE_DEVICE void store_plain(const Gemm& gemm, const Tile& tile, int panel, const RowScales& scales,
-                            Accumulators<kOctets>& sums) {
-  const Destination<T> out(gemm, tile, first_row(panel) >> kGatedSilu, kGatedSilu);
-  if (!out.inside()) return;
-  for_each_token<kOctets>(tile.tokens, [&](int octet, int i) {
-    float v[4];
-#pragma unroll
-    for (int row = 0; row < 4; ++row) v[row] = sums.at(octet, i, row) * scales.values[row];
-    if constexpr (kGatedSilu)
-      out.store(octet, i, {silu(v[0]) * v[1], silu(v[2]) * v[3]});
-    else
-      out.store(octet, i, v);
-  });
+  gated ? finish(pair) : finish(v);
 }
 
 // Rounds to NVFP4 for the next GEMM. A block of 16 columns lies across neighbouring quads.
@@ -99,70 +40,107 @@ template <int kColumns>
 MOE_DEVICE void round_for_w4a4(float (&v)[kColumns], float inverse_scale) {
   uint32_t largest = 0;
 #pragma unroll
-  for (const float value : v) largest = greater(largest, magnitude_bits(value));
+  for (const float value : v) largest = max(largest, magnitude_bits(value));
 #pragma unroll
   for (int lanes = 4; lanes < 4 * kBlockSize / kColumns; lanes *= 2)
-    largest = greater(largest, __shfl_xor_sync(kAllLanes, largest, lanes));
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, lanes));
   const BlockRounding rounding(bit_cast<float>(largest), inverse_scale);
 #pragma unroll
   for (float& value : v) value = rounding.value(value);
 }
 
+// An expert's output may overflow float16 although its weighted sum does not. Such a result is
+// stored twice: scaled down at `to`, and then as infinity in its own place, which sends the
+// finalize to look here. The fence orders the two for a finalize that polls.
+template <int kColumns>
+MOE_DEVICE void store_overflow(char* to, bool wanted, const float (&v)[kColumns]) {
+  float scaled[kColumns];
+  bool overflows = false;
+#pragma unroll
+  for (int i = 0; i < kColumns; ++i)
+    overflows |= fabsf(v[i]) > kMaxFloat16, scaled[i] = v[i] / kOverflowDivisor;
+  if (!__any_sync(kAllLanes, wanted && overflows)) return;
+  if (wanted) store_columns<f16>(to, scaled);
+  __threadfence();
+}
+
+// Across the warp.
+template <typename W>
+MOE_DEVICE bool any_overflows_float16(int tokens, const float (&scales)[4], Accumulators<W>& sums) {
+  float largest[4] = {};
+  for_each_token<W>(tokens, [&](int n8, int i) {
+#pragma unroll
+    for (int row = 0; row < 4; ++row)
+      largest[row] = fmaxf(largest[row], fabsf(sums.at(n8, i, row)));
+  });
+  bool overflows = false;
+#pragma unroll
+  for (int row = 0; row < 4; ++row) overflows |= fabsf(largest[row] * scales[row]) > kMaxFloat16;
+  return __any_sync(kAllLanes, overflows);
+}
+
+// The two common cases, unrolled.
+template <typename Out, bool kGatedSilu, typename W>
+MOE_DEVICE void store_plain(const Gemm& gemm, const TokenTile& tile, int n_tile,
+                            const float (&scales)[4], Accumulators<W>& sums) {
+  const RowSink<Out> out(gemm, tile, first_row(n_tile) >> kGatedSilu, kGatedSilu);
+  if (!out.inside()) return;
+  for_each_token<W>(tile.tokens, [&](int n8, int i) {
+    float v[4];
+#pragma unroll
+    for (int row = 0; row < 4; ++row) v[row] = sums.at(n8, i, row) * scales[row];
+    if constexpr (kGatedSilu)
+      store_columns<Out, 2>(out.at(n8, i), {silu(v[0]) * v[1], silu(v[2]) * v[3]});
+    else
+      store_columns<Out>(out.at(n8, i), v);
+  });
+}
+
 // Everything else, as a loop: unrolled for each width, it would be most of the kernel's code.
-template <typename T, int kOctets>
-MOE_DEVICE void store_general(const Gemm& gemm, const Tile& tile, int panel,
-                              const RowScales& scales, Accumulators<kOctets>& sums) {
-  const Destination<T> out(gemm, tile, first_row(panel) >> gemm.gated, gemm.activated);
+template <typename Out, typename W>
+MOE_DEVICE void store_general(const Gemm& gemm, const TokenTile& tile, int n_tile,
+                              const float (&scales)[4], Accumulators<W>& sums) {
+  const RowSink<Out> out(gemm, tile, first_row(n_tile) >> gemm.weights.gated, gemm.activated);
   const int expert = tile.expert, tokens = uniform(tile.tokens);
   float biases[4];
-#pragma unroll
-  for (int row = 0; row < 4; ++row) {
-    const void* const bias = gemm.biases[row % 2];
-    const int column = (first_row(panel) + row) >> gemm.gated;
-    biases[row] =
-        bias && column < gemm.n ? load_float(bias, gemm.bias_dtype, expert * gemm.n + column) : 0;
-  }
+  load_biases(gemm, expert, first_row(n_tile), biases);
   const float inverse_scale = gemm.output_scales ? 1 / gemm.output_scales[expert] : 0;
 
 #pragma unroll 1
-  for (int turn = 0; turn < 2 * kOctets; ++turn) {
-    const int token = turn / 2 * kOctet + turn % 2;
-    const bool real = token + token_in_octet() < tokens;
+  for (int turn = 0; turn < 2 * W::kN8s; ++turn) {
+    const int token = turn / 2 * kN8 + turn % 2;
+    const bool real = token + token_in_n8() < tokens;
     const float slot_scale =
         gemm.slot_scales && real
-            ? __ldcg(gemm.slot_scales + tile.first_slot + token_in_octet() + token)
+            ? __ldcg(gemm.slot_scales + tile.first_slot + token_in_n8() + token)
             : 1;
     float v[4];
     sums.pick(turn, v);
 #pragma unroll
-    for (int row = 0; row < 4; ++row)
-      v[row] = v[row] * scales.values[row] * slot_scale + biases[row];
-    // Without a gate this takes two rounds, so that the activations' code appears once.
-    float pair[2];
-#pragma unroll 1
-    for (int round = !gemm.activated ? 0 : gemm.gated ? 1 : 2; round > 0; --round) {
-      pair[0] = gemm.activation(v[0], gemm.gated ? v[1] : 1);
-      pair[1] = gemm.activation(gemm.gated ? v[2] : v[1], gemm.gated ? v[3] : 1);
-      v[0] = v[2], v[1] = v[3], v[2] = pair[0], v[3] = pair[1];
-    }
-    const auto finish = [&](auto& results) {
-      if (gemm.output_scales) round_for_w4a4(results, inverse_scale);
-      if (real && out.inside()) out.store(turn / 2, turn % 2, results);
-    };
-    gemm.gated ? finish(pair) : finish(v);
+    for (int row = 0; row < 4; ++row) v[row] = v[row] * scales[row] * slot_scale + biases[row];
+    activate(gemm, v, [&](auto& columns) {
+      if (gemm.output_scales) round_for_w4a4(columns, inverse_scale);
+      if constexpr (std::is_same_v<Out, f16> && sizeof(columns) == sizeof(v))
+        if (gemm.overflow_offset)
+          store_overflow(out.at(turn / 2, turn % 2) + gemm.overflow_offset, real && out.inside(),
+                         columns);
+      if (real && out.inside()) store_columns<Out>(out.at(turn / 2, turn % 2), columns);
+    });
   }
 }
 
-template <typename T, int kOctets>
-MOE_DEVICE void store_results(const Gemm& gemm, const Tile& tile, int panel, RowScales scales,
-                              Accumulators<kOctets>& sums) {
-  scales.combine();
-  if (!gemm.plain)
-    store_general<T>(gemm, tile, panel, scales, sums);
-  else if (gemm.gated)
-    store_plain<T, true>(gemm, tile, panel, scales, sums);
+template <typename Out, typename W>
+MOE_DEVICE void store_results(const Gemm& gemm, const TokenTile& tile, int n_tile,
+                              const float (&scales)[4], Accumulators<W>& sums) {
+  bool plain = gemm.plain;
+  if constexpr (std::is_same_v<Out, f16>)
+    if (plain && gemm.overflow_offset) plain = !any_overflows_float16(tile.tokens, scales, sums);
+  if (!plain)
+    store_general<Out>(gemm, tile, n_tile, scales, sums);
+  else if (gemm.weights.gated)
+    store_plain<Out, true>(gemm, tile, n_tile, scales, sums);
   else
-    store_plain<T, false>(gemm, tile, panel, scales, sums);
+    store_plain<Out, false>(gemm, tile, n_tile, scales, sums);
 }
 
-}  // namespace moe::cuda::gemm
+}  // namespace moe::cuda

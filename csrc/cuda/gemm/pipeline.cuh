@@ -1,104 +1,113 @@
-// The two rings in shared memory that connect a block's warps: one of items, one of stages.
+// The two rings in shared memory that connect a block's warps: one of work tiles, one of stages.
 #pragma once
 
-#include "cuda/gemm/problem.h"
-#include "cuda/ptx.cuh"
+#include "cuda/gemm/traits.h"
+#include "cuda/ptx/barrier.cuh"
 
-namespace moe::cuda::gemm {
+namespace moe::cuda {
 
-constexpr int kGatherWarps = 2;
-constexpr int kGatherThreads = kGatherWarps * kWarpSize;
-constexpr int kItems = 4;
+constexpr int kRowWarps = 2;  // the producers that load tokens. They are the block's last warps
+constexpr int kRowThreads = kRowWarps * kWarpSize;
+constexpr int kWorkTiles = 4;
 
-// A position in a ring: which entry, and the parity of the laps completed.
-struct Cursor {
+enum NamedBarrier { kBlockBarrier = 1, kGroupBarrier };
+
+// A position in a ring.
+struct PipelineState {
   int size;
   int index = 0;
-  uint32_t lap = 0;
+  uint32_t phase = 0;
 
   MOE_DEVICE void advance() {
-    if (++index == size) index = 0, lap ^= 1;
+    if (++index == size) index = 0, phase ^= 1;
   }
 };
 
-// A barrier for each entry of a ring.
+// An mbarrier for each entry of a ring.
 template <int kSize>
-class Signals {
+class BarrierRing {
  public:
   // By one warp.
   MOE_DEVICE void init(int index, int arrivals) {
     if (lane_id() == 0) barriers_[index].init(arrivals);
   }
 
-  MOE_DEVICE ptx::Barrier& operator[](Cursor at) { return barriers_[at.index]; }
+  MOE_DEVICE ptx::MBarrier& operator[](PipelineState at) { return barriers_[at.index]; }
 
   // Each thread arrives for itself. One lane for its warp is no faster, and racecheck cannot
-  // follow.
-  MOE_DEVICE void signal(Cursor at) { barriers_[at.index].arrive(); }
-  MOE_DEVICE void wait(Cursor at) { barriers_[at.index].wait(at.lap); }
-  MOE_DEVICE void sleep(Cursor at) { barriers_[at.index].sleep(at.lap); }
-  // Passes at once on the first lap.
-  MOE_DEVICE void sleep_for_last_lap(Cursor at) { barriers_[at.index].sleep(at.lap ^ 1); }
+  // follow it.
+  MOE_DEVICE void arrive(PipelineState at) { barriers_[at.index].arrive(); }
+  MOE_DEVICE void wait(PipelineState at) { barriers_[at.index].wait(at.phase); }
+  MOE_DEVICE void sleep(PipelineState at) { barriers_[at.index].sleep(at.phase); }
+
+  // For a producer: waits until the entry's previous use has ended. The first lap passes at once.
+  MOE_DEVICE void acquire(PipelineState at) { barriers_[at.index].sleep(at.phase ^ 1); }
 
  private:
-  ptx::Barrier barriers_[kSize];
+  ptx::MBarrier barriers_[kSize];
 };
 
-template <typename Blocking>
+template <typename Traits>
 struct Pipeline {
-  Item items[kItems];
-  Signals<kItems> posted, read;
-  Signals<kItems> stored;  // by the consumers, in the first GEMM of a chain
-  Signals<kMaxStages> full, empty;
-  Signals<kMaxStages> led;       // wide kernel: the first consumer has issued all of the stage
-  ptx::Barrier wants_item;       // wide kernel: the weights of the last item are nearly all copied
-  ptx::Barrier counted;          // narrow kernel: the census is taken
-  ptx::Barrier blanked, opened;  // narrow kernel: this block has blanked its relays; all have
-  typename Blocking::Stage stages[kMaxStages];  // of which Params::stages exist
+  WorkTile work[kWorkTiles];
+  BarrierRing<kWorkTiles> work_full, work_empty;
+  BarrierRing<kWorkTiles> stored;  // the consumers have stored the first GEMM's results
+  BarrierRing<kMaxStages> full, empty;
+  BarrierRing<kMaxStages> issued;  // kWgmmaStaggered: the first consumer has issued the stage
+  typename Traits::Stage stages[kMaxStages];  // only as many exist as fit the shared memory
 
-  // By the whole block, an entry for each warp: one warp's lanes would take turns, for over a
-  // microsecond. All warps but the one that posts the items read them.
-  MOE_DEVICE void init(int warp) {
-    static_assert(Blocking::kWarps >= kMaxStages + kItems);
-    constexpr int kConsumerThreads = Blocking::kConsumerWarps * kWarpSize;
-    if (warp < kMaxStages) {
-      full.init(warp, (Blocking::kHopper ? 1 : kWarpSize) + kGatherThreads);
-      empty.init(warp, kConsumerThreads), led.init(warp, kWarpGroupSize);
-      if constexpr (Blocking::kHopper) ptx::fence_shared_for_bulk();
-    } else if (const int item = warp - kMaxStages; item < kItems) {
-      posted.init(item, kWarpSize), read.init(item, Blocking::kThreads - kWarpSize);
-      stored.init(item, kConsumerThreads);
-      if (item == 0 && lane_id() == 0)
-        wants_item.init(1), counted.init(kConsumerThreads), blanked.init(1), opened.init(1);
+  // By the whole block, which it syncs. One thread also calls init_others(), for the kernel's own
+  // barriers. The work is spread over warps: one warp's lanes would take turns, for over 1 us.
+  template <typename InitOthers>
+  MOE_DEVICE void init(int warp, InitOthers init_others) {
+#pragma unroll
+    for (int first = 0; first < kMaxStages + kWorkTiles; first += Traits::kWarps) {
+      if (const int stage = first + warp; stage < kMaxStages) {
+        full.init(stage, (Traits::kHopper ? 1 : kWarpSize) + kRowThreads);
+        empty.init(stage, Traits::kConsumerThreads), issued.init(stage, kWarpGroupSize);
+        // TMA will complete its bytes on `full`, through the async proxy.
+        if constexpr (Traits::kHopper) ptx::fence_proxy_async_shared();
+      } else if (const int entry = stage - kMaxStages; entry < kWorkTiles) {
+        // One warp pushes the work tiles, and all the others read them.
+        work_full.init(entry, kWarpSize), work_empty.init(entry, Traits::kThreads - kWarpSize);
+        stored.init(entry, Traits::kConsumerThreads);
+        if (entry == 0 && lane_id() == 0) init_others();
+      }
     }
     __syncthreads();
   }
 
-  MOE_DEVICE void post(const Item& item, Cursor& at) {
-    read.sleep_for_last_lap(at);
-    if (lane_id() == 0) items[at.index] = item;
-    posted.signal(at);
+  // For a consumer. `gathered` is as in Gemm.
+  MOE_DEVICE void wait_full(PipelineState at, bool gathered) {
+    full.wait(at);
+    if (Traits::kProxyFence == ProxyFence::kByConsumer && gathered) ptx::fence_proxy_async_shared();
+  }
+
+  MOE_DEVICE void push(const WorkTile& tile, PipelineState& at) {
+    work_empty.acquire(at);
+    if (lane_id() == 0) work[at.index] = tile;
+    work_full.arrive(at);
     at.advance();
   }
 
-  MOE_DEVICE void post_end(Cursor& at) {
-    Item end{};
-    end.gemm = kChain;
-    post(end, at);
+  MOE_DEVICE void push_end(PipelineState& at) {
+    WorkTile end{};
+    end.gemm = kMaxGemms;
+    push(end, at);
   }
 
-  // Calls use(item, its place in the ring) until the work has run out. By one warp.
+  // Calls use(work tile, its place in the ring) until the work has run out. By one warp.
   template <typename Use>
-  MOE_DEVICE void for_each_item(Use use) {
+  MOE_DEVICE void for_each_work_tile(Use use) {
 #pragma unroll 1
-    for (Cursor at{kItems};; at.advance()) {
-      posted.sleep(at);
-      if (uniform(items[at.index].gemm) == kChain) return;
-      use(items[at.index], at);
+    for (PipelineState at{kWorkTiles};; at.advance()) {
+      work_full.sleep(at);
+      if (uniform(work[at.index].gemm) == kMaxGemms) return;
+      use(work[at.index], at);
       __syncwarp();
-      read.signal(at);
+      work_empty.arrive(at);
     }
   }
 };
 
-}  // namespace moe::cuda::gemm
+}  // namespace moe::cuda

@@ -5,37 +5,39 @@
 // does not depend on its slot.
 #pragma once
 
-#include "cuda/gemm/census.cuh"
+#include "cuda/moe/routing.h"
+#include "cuda/scheduler/histogram.cuh"
 
 namespace moe::cuda {
 
-constexpr int kSortedPerThread = 2;
+constexpr int kSortThreads = 1024, kSortedPerThread = 2;
 
 // A thread's part in the sort. The whole block calls each function.
 class Sorter {
  public:
-  MOE_DEVICE explicit Sorter(const gemm::Routing& routing) : routing_(routing) {}
+  MOE_DEVICE Sorter(const Routing& routing, int* row_of_slot, int* slot_of_route)
+      : routing_(routing), row_of_slot_(row_of_slot), slot_of_route_(slot_of_route) {}
 
-  // Fills in the census's counts.
-  MOE_DEVICE void count(gemm::Census& census) {
+  // Fills in the histogram's counts.
+  MOE_DEVICE void count(Histogram& histogram) {
     const Routes& routes = routing_.routes;
     const int end = begin() + blockDim.x * kSortedPerThread;
     load(begin(), all(), experts_);
 #pragma unroll
-    for (int i = 0; i < gemm::kExpertsPerThread; ++i)
+    for (int i = 0; i < ThreadGroup<kSortThreads>::kExpertsPerThread; ++i)
       if (const int e = i * blockDim.x + threadIdx.x; e < routes.experts())
-        census.counts[e] = e < routes.routed ? 0 : routing_.tokens;
+        histogram.counts[e] = e < routes.routed ? 0 : routing_.tokens;
     __syncthreads();
-    if (begin() > 0) count_range(0, begin(), census);
+    if (begin() > 0) count_range(0, begin(), histogram);
 #pragma unroll
     for (int i = 0; i < kSortedPerThread; ++i)
-      if (experts_[i] != kNowhere) ranks_[i] = atomicAdd(&census.counts[experts_[i]], 1);
+      if (experts_[i] != kNowhere) ranks_[i] = atomicAdd(&histogram.counts[experts_[i]], 1);
     __syncthreads();
-    if (end < all()) count_range(end, all(), census);
+    if (end < all()) count_range(end, all(), histogram);
   }
 
-  // Once the census is laid out, gives this block's routes their slots.
-  MOE_DEVICE void place(const gemm::Census& census) const {
+  // Once the histogram has its offsets, gives this block's routes their slots.
+  MOE_DEVICE void place(const Histogram& histogram) const {
     const Routes& routes = routing_.routes;
 #pragma unroll 1
     for (int shared = -1; shared < routes.shared; ++shared) {
@@ -47,15 +49,15 @@ class Sorter {
         const int expert = shared < 0 ? experts_[i] : routes.routed + shared;
         if (at < all() && (shared < 0 || choice == 0))
           assign(token, shared < 0 ? choice : routes.top_k + shared,
-                 expert == kNowhere
-                     ? -1
-                     : census.first_slots[expert] + (shared < 0 ? ranks_[i] : token));
+                 expert == kNowhere ? -1
+                                    : histogram.offsets[expert] + (shared < 0 ? ranks_[i] : token));
       }
     }
   }
 
  private:
-  static constexpr int kNowhere = gemm::kMaxGroups;  // counting these too saves a branch
+  static constexpr int kNowhere =
+      kMaxGroups;  // a bin for foreign ids: counting them saves a branch
 
   MOE_DEVICE int all() const { return routing_.tokens * routing_.routes.top_k; }
   MOE_DEVICE int begin() const { return blockIdx.x * blockDim.x * kSortedPerThread; }
@@ -70,32 +72,33 @@ class Sorter {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const int at = first + i * blockDim.x + threadIdx.x;
-        const uint32_t expert = routes.local(__ldcg(ids + lesser(at, end - 1)));
-        bins[i] = at < end ? lesser<uint32_t>(expert, kNowhere) : kNowhere;
+        const uint32_t expert = routes.local(__ldcg(ids + min(at, end - 1)));
+        bins[i] = at < end ? min<uint32_t>(expert, kNowhere) : kNowhere;
       }
     };
-    routes.wide_ids ? load_as(int64_t{}) : load_as(int32_t{});
+    routes.int64_ids ? load_as(int64_t{}) : load_as(int32_t{});
   }
 
-  MOE_DEVICE void count_range(int begin, int end, gemm::Census& census) const {
+  MOE_DEVICE void count_range(int begin, int end, Histogram& histogram) const {
     constexpr int kInFlight = 8;
 #pragma unroll 1
     for (int first = begin; first < end; first += kInFlight * blockDim.x) {
       int bins[kInFlight];
       load(first, end, bins);
 #pragma unroll
-      for (const int bin : bins) atomicAdd(&census.counts[bin], 1);
+      for (const int bin : bins) atomicAdd(&histogram.counts[bin], 1);
     }
     __syncthreads();
   }
 
   MOE_DEVICE void assign(int token, int choice, int slot) const {
     const int route = token * routing_.routes.fan_out() + choice;
-    routing_.slot_of_route[route] = slot;
-    if (slot >= 0) routing_.row_of_slot[slot] = routing_.row(token, choice);
+    slot_of_route_[route] = slot;
+    if (slot >= 0) row_of_slot_[slot] = routing_.row(token, choice);
   }
 
-  const gemm::Routing& routing_;
+  const Routing& routing_;
+  int *row_of_slot_, *slot_of_route_;
   int experts_[kSortedPerThread], ranks_[kSortedPerThread];
 };
 

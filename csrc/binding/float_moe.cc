@@ -1,0 +1,74 @@
+// The MoE of weights that a checkpoint left as floats.
+#include "binding/moe_operands.h"
+#include "binding/ops.h"
+
+namespace moe::binding {
+
+std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
+                              const OptionalTensor& weights, const OptionalTensor& gate,
+                              const Tensor& up, const Tensor& down, const OptionalTensor& gate_bias,
+                              const OptionalTensor& up_bias, const OptionalTensor& down_bias,
+                              const std::string& activation, float limit, int64_t expert_offset,
+                              bool weigh_inputs) {
+  Call call(up, "experts");
+  const Shape size = up.shape(), shape = shape_of(x, "x", 1, "[..., H]");
+  require(size.size() == 3, "up must have shape [E, I, H], but has ", size);
+  const int64_t experts = size[0], intermediate = size[1], hidden = size[2];
+  require(experts > 0 && experts <= kMaxExperts, "up must hold 1 to ", kMaxExperts,
+          " experts (the limit), but holds ", experts);
+  require_width(hidden, "H");
+  require_width(intermediate, "I");
+  require_shape(x, "x", ending_in(shape, 1, {hidden}));
+  require(expert_offset >= 0, "expert_offset must not be negative, but is ", expert_offset);
+
+  const DType dtype = call.activation_type(x, "x"), weight_dtype = float_type(up, "up");
+  const auto values_of = [&](const Tensor& values, const char* name, const Shape& expected) {
+    require_dtype(values, name, {up.dtype()});
+    require_shape(values, name, expected);
+    return call.input(values, name);
+  };
+  Experts e{};
+  e.gate_up = Weights::floats(values_of(up, "up", size), weight_dtype, intermediate, hidden,
+                              gate ? values_of(*gate, "gate", size) : nullptr);
+  e.down = Weights::floats(values_of(down, "down", {experts, hidden, intermediate}), weight_dtype,
+                           hidden, intermediate);
+  if (gate) e.gate_bias = floats_of(call, gate_bias, "gate_bias", {experts, intermediate});
+  e.up_bias = floats_of(call, up_bias, "up_bias", {experts, intermediate});
+  e.down_bias = floats_of(call, down_bias, "down_bias", {experts, hidden});
+  e.activation = {activation_named(activation), limit};
+  const void* const rows = call.input(x, "x");
+  const int64_t tokens = x.numel() / hidden;
+  // The registry has turned the empty ids of an empty batch into none.
+  if (tokens == 0) return {call.empty(shape, x.dtype())};
+
+  if (ids) {
+    require(weights.is_initialized(), "topk_ids needs topk_weights");
+    MoeParams p{e, rows, nullptr, dtype, tokens, routes_of(call, shape, *ids, *weights), nullptr};
+    p.routes.routed = experts, p.routes.expert_offset = expert_offset;
+    p.routes.weigh_inputs = weigh_inputs;
+    return {run_moe(call, p, x)};
+  }
+  require(experts == 1, "without topk_ids there must be one expert, but there are ", experts);
+  require(!weights || !(weigh_inputs || down_bias),
+          "with weigh_inputs or a down_bias, topk_weights needs topk_ids");
+  GroupedMoeParams p{e,
+                     rows,
+                     nullptr,
+                     dtype,
+                     dense_group(tokens),
+                     floats_of(call, weights, "topk_weights", ending_in(shape, 1, {1}))};
+  return {run_moe(call, p, x)};
+}
+
+}  // namespace moe::binding
+
+PD_BUILD_OP(moe_ops_float_moe)
+    .Inputs({"x", paddle::Optional("topk_ids"), paddle::Optional("topk_weights"),
+             paddle::Optional("gate"), "up", "down", paddle::Optional("gate_bias"),
+             paddle::Optional("up_bias"), paddle::Optional("down_bias")})
+    .Attrs({"activation: std::string", "limit: float", "expert_offset: int64_t",
+            "weigh_inputs: bool"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(moe::binding::float_moe))
+    .SetInferShapeFn(moe::binding::shape_of_x)
+    .SetInferDtypeFn(moe::binding::dtype_of_x);

@@ -1,0 +1,103 @@
+#include "cpu/matmul.h"
+
+#include "cpu/floats.h"
+#include "cpu/parallel.h"
+
+namespace moe::cpu {
+namespace {
+
+// Rows run fastest, so that a product is a sum of whole vectors.
+using DequantizedTile = float[kTileK][kTileN];
+
+MOE_VECTORIZED void dequantize(const packed::Tile& tile, DequantizedTile& weights) {
+  float values[16];
+  for (int code = 0; code < 16; ++code) values[code] = e2m1::decode(code);
+  for (int step = 0; step < kSteps; ++step) {
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const packed::Cell cell = packed::decode_cell(packed::load_words(tile, quad, step));
+      for (int row = 0; row < 4; ++row) {
+        const float scale = packed::scale_of(tile.scales[quad][step], row);
+        for (int i = 0; i < kBlockSize; ++i)
+          weights[step * kBlockSize + i][4 * quad + row] =
+              values[cell.codes[row] >> 4 * i & 15] * scale;
+      }
+    }
+  }
+}
+
+MOE_VECTORIZED void accumulate(const DequantizedTile& weights, const float* x, int k,
+                               TileSums& sums) {
+  constexpr int kRows = 64;  // whose sums fit the vector registers
+  for (int first = 0; first < kTileN; first += kRows) {
+    float part[kRows] = {};
+    for (int i = 0; i < k; ++i)
+      for (int row = 0; row < kRows; ++row) part[row] += x[i] * weights[i][first + row];
+    for (int row = 0; row < kRows; ++row) sums[first + row] += part[row];
+  }
+}
+
+std::vector<TileSums> multiply_nvfp4(const Weights& w, int64_t matrix, int n_tile,
+                                     const std::vector<float>& inputs) {
+  const packed::Tile* tile = w.tiles + (matrix * w.n_tiles() + n_tile) * w.k_tiles();
+  std::vector<TileSums> sums(inputs.size() / w.k);
+  alignas(64) DequantizedTile weights;
+  for (int first = 0; first < w.k; first += kTileK) {
+    dequantize(*tile++, weights);
+    for (size_t i = 0; i < sums.size(); ++i)
+      accumulate(weights, &inputs[i * w.k + first], std::min(kTileK, w.k - first), sums[i]);
+  }
+  TileSums scales{};
+  for (int row = 0; row < rows_in(w, n_tile); ++row)
+    scales[row] = w.scales[row % 2].at(matrix, (n_tile * kTileN + row) >> w.gated);
+  for (TileSums& of_input : sums)
+    for (int row = 0; row < kTileN; ++row) of_input[row] *= scales[row];
+  return sums;
+}
+
+std::vector<TileSums> multiply_floats(const Weights& w, int64_t matrix, int n_tile,
+                                      const std::vector<float>& inputs) {
+  constexpr int kRows = 16;  // that are widened together, and stay in the cache. They divide n
+  std::vector<TileSums> sums(inputs.size() / w.k);
+  for (int first = 0; first < rows_in(w, n_tile); first += kRows) {
+    std::vector<float> rows[kRows];
+    for (int j = 0; j < kRows; ++j) {
+      const int64_t row = matrix * w.n + ((n_tile * kTileN + first + j) >> w.gated);
+      rows[j] = widen(w.values[j % 2], w.dtype, row * w.k, w.k);
+    }
+    for (size_t i = 0; i < sums.size(); ++i)
+      for (int j = 0; j < kRows; ++j)
+        sums[i][first + j] = dot(&inputs[i * w.k], rows[j].data(), w.k);
+  }
+  return sums;
+}
+
+}  // namespace
+
+std::vector<TileSums> multiply(const Weights& weights, int64_t matrix, int n_tile,
+                               const std::vector<float>& inputs) {
+  return weights.format == Weights::kNvfp4 ? multiply_nvfp4(weights, matrix, n_tile, inputs)
+                                           : multiply_floats(weights, matrix, n_tile, inputs);
+}
+
+void for_each_batch(const Groups& groups, int64_t floats_per_row,
+                    const std::function<void(const std::vector<Tile>&)>& body) {
+  constexpr int64_t kTileRows = 512;  // which hide the dequantization, and whose sums stay in cache
+  const int64_t batch_rows = std::max<int64_t>(kBatchFloats / floats_per_row, 1);
+  const int64_t tile_rows = std::min(kTileRows, batch_rows);
+  std::vector<Tile> batch;
+  int64_t before = 0, rows = 0;
+  for (int group = 0; group < groups.size; before += groups.count(group++)) {
+    const Groups::Span span = groups.span(group, before);
+    for (int64_t done = 0; done < span.rows; done += tile_rows) {
+      const Tile tile{group, span.first + done, std::min(tile_rows, span.rows - done)};
+      if (rows + tile.rows > batch_rows) {
+        body(batch);
+        batch.clear(), rows = 0;
+      }
+      batch.push_back(tile), rows += tile.rows;
+    }
+  }
+  if (rows > 0) body(batch);
+}
+
+}  // namespace moe::cpu

@@ -1,0 +1,37 @@
+// The CPU's one GEMM, on float32 rows.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <vector>
+
+#include "formats/weights.h"
+#include "ops/groups.h"
+
+namespace moe::cpu {
+
+constexpr int64_t kBatchFloats = 64
+                                 << 20;  // of temporaries, for the rows that are worked on together
+
+using TileSums = std::array<float, kTileN>;
+
+inline int rows_in(const Weights& weights, int n_tile) {
+  return std::min(kTileN, weights.rows() - n_tile * kTileN);
+}
+
+// One n-tile of one matrix times each row of `inputs`. NVFP4's global scales are applied.
+std::vector<TileSums> multiply(const Weights& weights, int64_t matrix, int n_tile,
+                               const std::vector<float>& inputs);
+
+// Neighbouring rows of one group.
+struct Tile {
+  int group;
+  int64_t first, rows;
+};
+
+// Cuts the groups into tiles, and hands them over in order, in batches whose rows fit kBatchFloats.
+void for_each_batch(const Groups& groups, int64_t floats_per_row,
+                    const std::function<void(const std::vector<Tile>&)>& body);
+
+}  // namespace moe::cpu

@@ -1,0 +1,40 @@
+// One GEMM, as the main loop and the epilogue see it. Plain C++, for host and device.
+#pragma once
+
+#include "formats/weights.h"
+#include "ops/activation.h"
+
+namespace moe::cuda {
+
+// A float16 result that overflows is also stored divided by this, at Gemm::overflow_offset.
+constexpr float kOverflowDivisor = 65536;
+
+// out[slot] = activation((weights[expert of the slot] . in[row of the slot]) * scales + bias)
+struct Gemm {
+  Weights weights;
+  int n_tiles, k_tiles;
+  const void* in;
+  void* out;
+  uint32_t in_pitch, out_pitch;  // bytes for each row
+  bool gathered;                 // its rows lie anywhere in `in`, where TMA cannot fetch them
+  bool activated;                // it is the first of an MLP's two GEMMs
+  bool plain;  // nothing below applies, except the input scales, and SiLU if the weights are gated
+
+  // Each of these arrays may be null.
+  const float* input_scales;   // [experts]
+  const float* slot_scales;    // [slots]
+  const float* output_scales;  // [experts]: round the output to NVFP4 under these
+  const void* biases[2];       // [experts, n], of the even and the odd rows
+  DType bias_dtype;
+  Activation activation;
+  int64_t overflow_offset;  // bytes from `out` to an array like it, or 0 for none
+
+  static Gemm of(const Weights& weights, const void* in, void* out, DType in_dtype,
+                 DType out_dtype) {
+    Gemm gemm{weights, weights.n_tiles(), weights.k_tiles(), in, out};
+    gemm.in_pitch = weights.k * size_of(in_dtype), gemm.out_pitch = weights.n * size_of(out_dtype);
+    return gemm;
+  }
+};
+
+}  // namespace moe::cuda

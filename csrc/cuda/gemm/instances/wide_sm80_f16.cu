@@ -1,5 +1,0 @@
-#include "cuda/gemm/wide.cuh"
-
-namespace moe::cuda::gemm {
-template void launch_wide<f16, WideSm80>(const Launcher&, const Params&);
-}

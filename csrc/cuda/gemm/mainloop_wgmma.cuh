@@ -1,0 +1,119 @@
+// One warp group's pass over k with wgmma: an n-tile of weights times a tile of tokens.
+//
+// A wgmma reads its A registers until it retires. Each stage ends with nothing in flight: otherwise
+// ptxas takes the fragments that cross the back edge to be live from the kernel's start, once for
+// each width, and runs out of registers.
+#pragma once
+
+#include "cuda/gemm/accumulators.cuh"
+#include "cuda/gemm/pipeline.cuh"
+#include "cuda/gemm/weight_formats.h"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace moe::cuda {
+
+// Starts the four wgmmas of a k32 slice. `slice` counts those of the stage.
+template <typename Traits, typename W>
+MOE_DEVICE void issue_wgmmas(const Fragments<uint32_t>& a, const typename Traits::Stage& stage,
+                             int slice, Accumulators<W>& sums) {
+  const uint32_t tokens = ptx::shared_address(stage.tokens[slice / 2]) / 16 & 0x3FFF;
+  wgmma::fence();
+#pragma unroll
+  for (int step = 0; step < 2; ++step)
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      wgmma::mma<typename Traits::In>(sums.halves[half], a.of[step][half],
+                                      wgmma::descriptor(tokens + 2 * (slice % 2 * 2 + step)));
+  wgmma::commit();
+}
+
+template <typename W>
+MOE_DEVICE void pin(Accumulators<W>& sums) {
+#pragma unroll
+  for (int i = 0; i < 4 * W::kN8s; ++i)
+    wgmma::pin(sums.halves[0][i]), wgmma::pin(sums.halves[1][i]);
+}
+
+// Other warp groups fill this one's gaps, so what counts is the number of instructions.
+template <typename Traits, typename Reader, typename W>
+MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, const Reader& reader,
+                               int consumer, int k_tiles, Accumulators<W>& sums) {
+  static_assert(Traits::kStageKTiles == 1 && Traits::kProxyFence == ProxyFence::kByProducer);
+  pin(sums);
+#pragma unroll 1
+  do {
+    pipeline.full.wait(at);
+    const typename Traits::Stage& stage = pipeline.stages[at.index];
+    typename Reader::Slice slices[2];
+    reader.read(stage.weights[consumer][0], slices);
+    Fragments<uint32_t> a[2];
+    reader.convert(slices[0], a[0]);
+    issue_wgmmas<Traits>(a[0], stage, 0, sums);
+    // Four consumers have no registers for a second slice beside a wide tile.
+    if constexpr (Traits::kConsumers == 4 && W::kN8s > 5) wgmma::wait<0>();
+    reader.convert(slices[1], a[1]);
+    issue_wgmmas<Traits>(a[1], stage, 1, sums);
+    wgmma::wait<0>();
+    pipeline.empty.arrive(at);
+    at.advance();
+  } while (--k_tiles > 0);
+  pin(sums);
+}
+
+// Three slices are under way: one is read from shared memory, one converted and one multiplied.
+//
+// If staggered, the second consumer starts a pass's last two stages only when the first has issued
+// them. So their epilogues come apart, and each hides behind the other's wgmmas.
+template <typename Traits, typename Reader, typename W>
+MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineState& at,
+                                         const Reader& reader, int consumer, int k_tiles,
+                                         bool gathered, Accumulators<W>& sums) {
+  constexpr int kKTiles = Traits::kStageKTiles, kSlices = 2 * kKTiles;
+  constexpr bool kStaggered = Traits::kMainloop == Mainloop::kWgmmaStaggered;
+  static_assert(kKTiles <= 2);
+  typename Reader::Slice stored;
+  Fragments<uint32_t> a[2];
+  const auto read = [&](PipelineState from, int slice) {
+    stored = reader.read(pipeline.stages[from.index].weights[consumer][slice / 2], slice % 2);
+  };
+  const auto convert = [&](int slice) { reader.convert(stored, a[slice % 2]); };
+  const auto issue = [&](int slice) {
+    issue_wgmmas<Traits>(a[slice % 2], pipeline.stages[at.index], slice, sums);
+  };
+
+  const int lag = consumer ? min(2, k_tiles / kKTiles) : 0;
+  pin(sums);
+  pipeline.wait_full(at, gathered), read(at, 0), convert(0), read(at, 1);
+#pragma unroll 1
+  while (k_tiles >= kKTiles) {
+    PipelineState next = at;
+    next.advance();
+    if (kStaggered && k_tiles / kKTiles == lag) pipeline.issued.wait(lag > 1 ? next : at);
+    k_tiles -= kKTiles;
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      issue(slice);
+      if (kStaggered && slice + 1 == kSlices && consumer == 0) pipeline.issued.arrive(at);
+      if (slice > 0) wgmma::wait<1>();
+      convert(slice + 1);  // after the last stage, of a stale slice that nothing multiplies
+      if (slice + 2 == kSlices && k_tiles > 0) pipeline.wait_full(next, gathered);
+      if (slice + 2 < kSlices)
+        read(at, slice + 2);
+      else if (k_tiles > 0)
+        read(next, slice + 2 - kSlices);
+    }
+    wgmma::wait<0>();
+    pipeline.empty.arrive(at);
+    at = next;
+  }
+  if (kKTiles > 1 && k_tiles > 0) {  // a last stage that is half full
+    issue(0), convert(1), issue(1);
+    if (kStaggered && consumer == 0) pipeline.issued.arrive(at);
+    wgmma::wait<0>();
+    pipeline.empty.arrive(at);
+    at.advance();
+  }
+  pin(sums);
+}
+
+}  // namespace moe::cuda

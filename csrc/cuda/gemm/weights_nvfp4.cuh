@@ -1,0 +1,143 @@
+// NVFP4 weights, which stay 4-bit until they are in registers. Dequantizing them is exact: a code
+// times its block scale has six significant bits.
+#pragma once
+
+#include "cuda/gemm/accumulators.cuh"
+#include "cuda/gemm/gemm.h"
+#include "cuda/gemm/weight_formats.h"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace moe::cuda {
+
+// Tiles are contiguous, so TMA needs no descriptor.
+struct Nvfp4Format::Descriptors {
+  static Descriptors of(const Weights&, int) { return {}; }
+};
+
+class Nvfp4Format::Loader {
+ public:
+  MOE_DEVICE Loader(const Gemm& gemm, const Descriptors&, const WorkTile& work)
+      : pitch_(gemm.k_tiles),
+        from_(gemm.weights.tiles + uniform(work.span.first_k_tile) +
+              int64_t{uniform(work.tile.expert * gemm.n_tiles + work.span.first_n_tile)} * pitch_) {
+  }
+
+  MOE_DEVICE void skip_n_tiles(int count) { from_ += count * pitch_; }
+
+  // By one thread.
+  MOE_DEVICE void tma_load(Tile* to, int n_tile, int k_tile, int k_tiles, ptx::MBarrier& full,
+                           uint64_t policy) const {
+    ptx::tma_load_1d(to, from_ + k_tile + n_tile * pitch_, k_tiles * sizeof(Tile), full, policy);
+  }
+
+  // By one warp.
+  MOE_DEVICE void cp_async(Tile& to, int n_tile, int k_tile) const {
+    const char* const source =
+        reinterpret_cast<const char*>(from_ + k_tile + n_tile * pitch_) + 16 * lane_id();
+    const uint32_t target = ptx::shared_address(&to) + 16 * lane_id();
+#pragma unroll
+    for (int byte = 0; byte < sizeof(Tile); byte += 16 * kWarpSize)
+      ptx::cp_async_16_if(true, target + byte, source + byte, false);
+  }
+
+ private:
+  int pitch_;
+  const Tile* from_;
+};
+
+// Fragments hold the weights divided by this, which lets both factors fit a 16-bit float: codes and
+// scales are 2^-126 and 2^119 times their values in bfloat16, and 2^-14 and 2^7 times in float16.
+constexpr float kDequantDivisor = 128;
+
+template <typename In>
+class Nvfp4Format::Reader {
+ public:
+  using Pair = uint32_t;
+  struct Slice {
+    uint4 codes;   // [k16 step][m64 half]
+    uint2 scales;  // [k16 step]
+  };
+
+  // The shuffles keep ptxas from working the offsets out again in every stage.
+  MOE_DEVICE explicit Reader(const Weights&)
+      : codes_(__shfl_xor_sync(kAllLanes, threadIdx.x % kWarpGroupSize * 16, 0)),
+        scales_(__shfl_xor_sync(kAllLanes, threadIdx.x % kWarpGroupSize / 4 * 16, 0)) {}
+
+  MOE_DEVICE Slice read(const Tile& tile, int slice) const {
+    return {at<uint4>(tile.codes[slice], codes_), at<uint2>(&tile.scales[0][2 * slice], scales_)};
+  }
+
+  // Both slices, with one load fewer.
+  MOE_DEVICE void read(const Tile& tile, Slice (&slices)[2]) const {
+    const uint4 scales = at<uint4>(tile.scales, scales_);
+    slices[0] = {at<uint4>(tile.codes[0], codes_), {scales.x, scales.y}};
+    slices[1] = {at<uint4>(tile.codes[1], codes_), {scales.z, scales.w}};
+  }
+
+  MOE_DEVICE void convert(const Slice& slice, Fragments<Pair>& a) const {
+    dequantize(slice.codes.x, scales_of(slice.scales.x, 0), a.of[0][0]);
+    dequantize(slice.codes.y, scales_of(slice.scales.x, 1), a.of[0][1]);
+    dequantize(slice.codes.z, scales_of(slice.scales.y, 0), a.of[1][0]);
+    dequantize(slice.codes.w, scales_of(slice.scales.y, 1), a.of[1][1]);
+  }
+
+ private:
+  template <typename Vector>
+  static MOE_DEVICE Vector at(const void* base, int offset) {
+    return *reinterpret_cast<const Vector*>(static_cast<const char*>(base) + offset);
+  }
+
+  // The block scales of rows g and g + 8 of one m64 half.
+  static MOE_DEVICE uint32_t scales_of(uint32_t word, int half) {
+    if constexpr (kIsBf16<In>) {
+      // As one lop3: the compiler would spend an instruction on each constant.
+      uint32_t scales;
+      asm("lop3.b32 %0, %1, 0x0FF00FF0, 0x70007000, 0xEA;"
+          : "=r"(scales)
+          : "r"(half ? packed::rotate_right(word, 8) : word));
+      return scales;
+    } else {
+      return (half ? packed::rotate_right(word, 5) : word << 3) & 0x7F807F80;
+    }
+  }
+
+  static MOE_DEVICE void dequantize(uint32_t codes, uint32_t scales, Pair (&fragment)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t pair = packed::pair_of(codes, i);
+      // Times 9 copies the magnitudes three bits up, to float16's place, and leaves the signs.
+      if constexpr (!kIsBf16<In>) pair = pair * 9 & 0x8E008E00;
+      fragment[i] = ptx::scale_pair<In>(pair, scales, i % 2);
+    }
+  }
+
+  int codes_, scales_;  // this thread's offsets in a tile
+};
+
+// The global scales, times W4A4's input scale and kDequantDivisor.
+class Nvfp4Format::RowScales {
+ public:
+  // Only starts the loads, so that a main loop between this and get() hides their latency.
+  MOE_DEVICE RowScales(const Gemm& gemm, int expert, int n_tile) {
+    const Weights& weights = gemm.weights;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const GlobalScale& scale = weights.scales[i % 2];
+      const uint32_t rows = scale.rows,
+                     row = min((first_row(n_tile) + i) >> weights.gated, weights.n - 1);
+      global_[i] = __ldg(scale.values + (rows ? expert * rows + row : expert));
+    }
+    input_ = gemm.input_scales ? __ldg(gemm.input_scales + expert) : 1;
+  }
+
+  MOE_DEVICE void get(float (&scales)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scales[i] = global_[i] * (input_ * kDequantDivisor);
+  }
+
+ private:
+  float global_[4], input_;
+};
+
+}  // namespace moe::cuda

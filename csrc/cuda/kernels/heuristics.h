@@ -1,0 +1,145 @@
+// Chooses between the decode and the prefill kernel, and makes their configs. Needs no GPU.
+#pragma once
+
+#include "cuda/kernels/config.h"
+#include "cuda/kernels/variants.h"
+#include "cuda/kernels/workspace.h"
+
+namespace moe::cuda {
+
+enum class Schedule { kDecode, kPrefill, kDeviceChooses };
+
+class Heuristics {
+ public:
+  Heuristics(const Problem& problem, const KernelPair& kernels, const Gpu& gpu)
+      : p_(problem), decode_(kernels.decode), prefill_(kernels.prefill), gpu_(gpu) {}
+
+  Schedule choose() const {
+    if (!fits_decode()) return Schedule::kPrefill;
+    if (cost_model().prefers_decode(expected_load())) return Schedule::kDecode;
+    return p_.groups.layout == Groups::kMasked ? Schedule::kDeviceChooses : Schedule::kPrefill;
+  }
+
+  // Whether the decode kernel can take the problem at all.
+  bool fits_decode() const {
+    constexpr int kMaxBitmapBytes = 40 << 10;
+    const StageCosts& costs = decode_.costs;
+    // Positions on Stream-K's line are 32-bit.
+    const int64_t work =
+        (p_.max_slots() / costs.tile_tokens + p_.groups.size) * costs.of_stage(costs.tile_tokens);
+    for (int g = 0; g < p_.num_gemms; ++g)
+      if (const WeightTiling t = tiling(g, decode_); work * t.passes * t.k_tiles > 1 << 30)
+        return false;
+    return p_.groups.size < kMaxExperts &&  // see ThreadGroup
+           p_.routing.tokens <=
+               gpu_.multiprocessors * decode_.warps &&  // one for each token's finalize
+           bitmap_bytes() <= kMaxBitmapBytes &&
+           stages(decode_, kDecodeFixedBytes + bitmap_bytes()) >= (is_nvfp4() ? 3 : 2);
+  }
+
+  Config decode_config(bool device_chooses) const {
+    const Routing& routing = p_.routing;
+    const int fan_out = routing.routes.fan_out();
+    const bool single_token = routing.tokens == 1 && fan_out <= 32;
+    Config c = common_config(decode_, kDecodeFixedBytes + (single_token ? 0 : bitmap_bytes()));
+    c.device_chooses = device_chooses, c.model = cost_model();
+    // A small matrix of floats has few passes, and a fix-up from dozens of peers would outlast
+    // them.
+    constexpr int kMaxFloatSplits = 8;
+    for (int g = 0; g < p_.num_gemms; ++g)
+      c.partitions[g] = {c.costs, gpu_.multiprocessors,
+                         is_nvfp4() ? 1 : ceil_div(c.tilings[g].k_tiles, kMaxFloatSplits)};
+    if (!routing.tokens) return c;
+
+    constexpr int kMaxPolledProducts = 1 << 20;  // each must first be given a sentinel
+    if (single_token) c.groups = {Groups::kDense, nullptr, false, fan_out, 1};
+    c.routing = {min(gpu_.multiprocessors * decode_.warps / routing.tokens, strips()), single_token,
+                 p_.max_slots() * p_.gemms[1].weights.n <= kMaxPolledProducts,
+                 single_token ? 0 : bitmap_words(), FastDivisor(fan_out)};
+    return c;
+  }
+
+  Config prefill_config(bool device_chooses) const {
+    Config c = common_config(prefill_, kPrefillFixedBytes);
+    c.device_chooses = device_chooses;
+    if (p_.routing.tokens)
+      c.routing.finalize_warps = ceil_div(strips(), 2);
+    else if (p_.groups.layout != Groups::kMasked && p_.num_gemms == 1)
+      c.costs.tile_tokens = best_tile_tokens();
+    return c;
+  }
+
+ private:
+  bool is_nvfp4() const { return p_.gemms[0].weights.format == Weights::kNvfp4; }
+  int strips() const { return ceil_div(p_.gemms[1].weights.n, kStripColumns); }
+
+  WeightTiling tiling(int gemm, const KernelShape& kernel) const {
+    return WeightTiling::of(p_.gemms[gemm].n_tiles, p_.gemms[gemm].k_tiles, kernel.consumers);
+  }
+
+  // An odd number spreads the experts over the banks.
+  int bitmap_words() const {
+    return p_.routing.tokens ? ceil_div(p_.routing.row(p_.routing.tokens, 0), 32) | 1 : 0;
+  }
+  int bitmap_bytes() const {
+    return p_.routing.routes.experts() * bitmap_words() * sizeof(uint32_t);
+  }
+
+  int stages(const KernelShape& kernel, int other_bytes) const {
+    return min((gpu_.shared_bytes - other_bytes) / kernel.stage_bytes, kMaxStages);
+  }
+
+  // What the host must expect: all ids local, and all groups full. Shared experts are left out.
+  Load expected_load() const {
+    const Routing& r = p_.routing;
+    const int rows = r.tokens ? r.tokens * r.routes.top_k : p_.groups.total_rows();
+    return {rows, min(rows, r.tokens ? r.routes.routed : p_.groups.size)};
+  }
+
+  CostModel cost_model() const {
+    CostModel model{decode_.costs, prefill_.costs,
+                    decode_.weight_tile_bytes / kTileMmas / gpu_.bytes_per_clock};
+    model.chained = p_.num_gemms > 1;
+    model.waves = static_cast<float>(tiling(0, prefill_).passes) / gpu_.multiprocessors;
+    for (int g = 0; g < p_.num_gemms; ++g)
+      model.mmas += static_cast<float>(p_.gemms[g].n_tiles) * p_.gemms[g].k_tiles * kTileMmas /
+                    gpu_.multiprocessors;
+    return model;
+  }
+
+  // The work tiles of known groups run in waves, and narrower ones may fill the last wave better.
+  int best_tile_tokens() const {
+    const StageCosts& costs = prefill_.costs;
+    const Load load = expected_load();
+    const int mean = ceil_div(load.rows, load.groups), passes = tiling(0, prefill_).passes;
+    const auto clocks = [&](int tile_tokens) {
+      const int tiles = ceil_div(mean, tile_tokens);
+      return ceil_div(int64_t{load.groups} * tiles * passes, gpu_.multiprocessors) *
+             costs.of_stage(mean, tiles);
+    };
+    int best = costs.tile_tokens;
+    for (int tokens = best - costs.token_step; tokens >= kMinPrefillTileTokens;
+         tokens -= costs.token_step)
+      if (clocks(tokens) < clocks(best)) best = tokens;
+    return best;
+  }
+
+  Config common_config(const KernelShape& kernel, int other_bytes) const {
+    Config c{};
+    c.groups = p_.groups, c.costs = kernel.costs;
+    c.stages = stages(kernel, other_bytes);
+    c.shared_bytes = other_bytes + c.stages * kernel.stage_bytes;
+    // At 90% of the rating. The bound is for a driver that reports none. Floats fill their few
+    // stages slowly enough as it is.
+    if (is_nvfp4())
+      c.stage_clocks = min(1.1f * kernel.stage_weight_bytes / gpu_.bytes_per_clock, 1e4f);
+    for (int g = 0; g < p_.num_gemms; ++g) c.tilings[g] = tiling(g, kernel);
+    return c;
+  }
+
+  const Problem& p_;
+  KernelShape decode_, prefill_;
+  const Gpu& gpu_;
+};
+
+}  // namespace moe::cuda

@@ -1,0 +1,6 @@
+#include "cuda/kernels/prefill.cuh"
+
+namespace moe::cuda {
+template void launch_prefill<PrefillFloat16Sm80<bf16>>(const Launcher&, const KernelParams&);
+template void launch_prefill<PrefillFloat16Sm80<f16>>(const Launcher&, const KernelParams&);
+}  // namespace moe::cuda

@@ -1,0 +1,155 @@
+// Chooses the kernels. The decode kernel does everything itself. The prefill kernel runs between a
+// planner and, for an MoE, the finalize. The split-K kernel takes one launch for each GEMM.
+#include <cstdlib>
+#include <iostream>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/kernels/heuristics.h"
+#include "cuda/kernels/launch.h"
+#include "cuda/kernels/params.cuh"
+#include "cuda/kernels/split_k_heuristics.h"
+#include "cuda/moe/finalize.cuh"
+#include "cuda/moe/sort.cuh"
+#include "cuda/ptx/pdl.cuh"
+#include "cuda/scheduler/planner.cuh"
+
+namespace moe::cuda {
+namespace {
+
+constexpr int kFinalizeWarps = 4;
+
+__global__ void __launch_bounds__(kSortThreads, 1)
+    plan_kernel(const __grid_constant__ KernelParams p) {
+  __shared__ Histogram histogram;
+  const ThreadGroup<kSortThreads> threads;
+  const Workspace& w = p.workspace;
+  const Groups& groups = p.config.groups;
+  const auto plan = [&] {
+    plan_tiles(threads, histogram, groups, p.config.costs, w.plan, w.token_tiles, w.counters);
+  };
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();  // the prefill kernel
+  if (p.problem.routing.tokens) {
+    Sorter sorter(p.problem.routing, w.row_of_slot, w.slot_of_route);
+    sorter.count(histogram);
+    plan();
+    sorter.place(histogram);
+  } else {
+    histogram.count(threads, groups);
+    plan();
+    zero_leftover_rows(threads, histogram, groups, p.problem.gemms[0]);
+  }
+}
+
+// The prefill kernel lets this one start only after the planner has ended, so the slots are known.
+template <typename T>
+__global__ void __launch_bounds__(kFinalizeWarps* kWarpSize)
+    finalize_kernel(const __grid_constant__ KernelParams p) {
+  const Routing& routing = p.problem.routing;
+  const int warps = p.config.routing.finalize_warps;
+  const Finalize finalize(
+      routing, warps, blockIdx.x * kFinalizeWarps + uniform(threadIdx.x / kWarpSize),
+      [&](int token, int choice) {
+        return __ldcg(p.workspace.slot_of_route + token * routing.routes.fan_out() + choice);
+      });
+  ptx::pdl_wait();
+  finalize.run<T, false>(routing, warps, p.problem.gemms[1]);
+}
+
+// Lets tests and tuning overrule the heuristics. "narrow" and "wide" are release 1's names.
+std::optional<Schedule> forced_schedule() {
+  const char* const setting = std::getenv("PADDLE_MOE_OPS_FORCE_KERNEL");
+  const std::string_view name = setting ? setting : "";
+  if (name.empty()) return std::nullopt;
+  if (name == "decode" || name == "narrow") return Schedule::kDecode;
+  if (name == "prefill" || name == "wide") return Schedule::kPrefill;
+  throw std::runtime_error("PADDLE_MOE_OPS_FORCE_KERNEL must be decode or prefill, but is " +
+                           std::string(name));
+}
+
+template <typename AnyConfig>
+void print_if_asked(const char* kernel, const AnyConfig& config) {
+  const char* const setting = std::getenv("PADDLE_MOE_OPS_PRINT_CONFIGS");
+  if (setting && std::string_view(setting) == "1")
+    std::cerr << "paddle_moe_ops: " << kernel << ' ' << config << '\n';
+}
+
+template <typename Decode, typename Prefill>
+void launch_pair(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  const Heuristics heuristics(problem, KernelPair::of<Decode, Prefill>(), on.gpu());
+  Schedule schedule = heuristics.choose();
+  if (const auto forced = forced_schedule())
+    schedule = heuristics.fits_decode() ? *forced : Schedule::kPrefill;
+  const bool device_chooses = schedule == Schedule::kDeviceChooses;
+  if (schedule != Schedule::kPrefill) {
+    const KernelParams p{heuristics.decode_config(device_chooses), workspace, problem};
+    print_if_asked("decode", p.config);
+    launch_decode<Decode>(on, p);
+    if (!device_chooses) return;
+  }
+  const KernelParams p{heuristics.prefill_config(device_chooses), workspace, problem};
+  print_if_asked("prefill", p.config);
+  const Routing& routing = problem.routing;
+  if (!device_chooses) {
+    const int blocks =
+        routing.tokens
+            ? ceil_div(routing.tokens * routing.routes.top_k, kSortThreads * kSortedPerThread)
+            : min<int64_t>(ceil_div(problem.groups.total_rows(), 64), on.gpu().multiprocessors);
+    on.launch_pdl(plan_kernel, blocks, kSortThreads, 0, p);
+  }
+  launch_prefill<Prefill>(on, p);
+  if (routing.tokens)
+    on.launch_pdl(finalize_kernel<typename Prefill::Out>,
+                  ceil_div(routing.tokens * p.config.routing.finalize_warps, kFinalizeWarps),
+                  kFinalizeWarps * kWarpSize, 0, p);
+}
+
+template <typename In, typename Out>
+void launch_dense(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours) {
+  const SplitKConfig config = split_k_config(gemm, rows, on.gpu());
+  print_if_asked("split-K", config);
+  if constexpr (std::is_same_v<Out, float>)
+    if (!on.gpu().hopper)
+      return launch_split_k<SplitKSm80<In, Out>>(on, gemm, rows, config, next_is_ours);
+  const auto launch = config.consumers == 2 ? launch_split_k<SplitKLargeSm90<In, Out>>
+                      : config.tile_tokens > SplitKSmallSm90<In, Out>::kTileTokens
+                          ? launch_split_k<SplitKMediumSm90<In, Out>>
+                          : launch_split_k<SplitKSmallSm90<In, Out>>;
+  launch(on, gemm, rows, config, next_is_ours);
+}
+
+template <typename T>
+void launch_as(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  const Weights& weights = problem.gemms[0].weights;
+  const bool hopper = on.gpu().hopper;
+  if (weights.format == Weights::kNvfp4)
+    return hopper ? launch_pair<DecodeNvfp4Sm90<T>, PrefillNvfp4Sm90<T>>(on, problem, workspace)
+                  : launch_pair<DecodeNvfp4Sm80<T>, PrefillNvfp4Sm80<T>>(on, problem, workspace);
+  if (weights.dtype != problem.dtype)
+    return launch_pair<DecodeWidened<T>, PrefillWidened<T>>(on, problem, workspace);
+  if (!hopper)
+    return launch_pair<DecodeFloat16Sm80<T>, PrefillFloat16Sm80<T>>(on, problem, workspace);
+
+  const int rows = problem.groups.capacity;
+  if (problem.groups.layout != Groups::kDense || forced_schedule() ||
+      !prefers_split_k(problem.gemms[0], rows, on.gpu()))
+    return launch_pair<DecodeFloat16Sm90<T>, PrefillFloat16Sm90<T>>(on, problem, workspace);
+  for (int g = 0; g < problem.num_gemms; ++g)
+    launch_dense<T, T>(on, problem.gemms[g], rows, g + 1 < problem.num_gemms);
+}
+
+}  // namespace
+
+void launch(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  problem.dtype == DType::kBFloat16 ? launch_as<bf16>(on, problem, workspace)
+                                    : launch_as<f16>(on, problem, workspace);
+}
+
+void launch_to_float32(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours) {
+  gemm.weights.dtype == DType::kBFloat16 ? launch_dense<bf16, float>(on, gemm, rows, next_is_ours)
+                                         : launch_dense<f16, float>(on, gemm, rows, next_is_ours);
+}
+
+}  // namespace moe::cuda

@@ -1,0 +1,16 @@
+// The way into the GEMM core.
+#pragma once
+
+#include "cuda/kernels/workspace.h"
+#include "cuda/runtime/launcher.cuh"
+
+namespace moe::cuda {
+
+// Runs a problem on whichever kernels suit it and the GPU.
+void launch(const Launcher& on, const Problem& problem, const Workspace& workspace);
+
+// A dense GEMM with float32 results. Its weights have the input's 16-bit type, and a multiple of 4
+// rows. If `next_is_ours`, the next kernel in the stream may start before this one ends.
+void launch_to_float32(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours);
+
+}  // namespace moe::cuda

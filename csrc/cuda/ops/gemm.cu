@@ -1,0 +1,30 @@
+// The dense, contiguous and masked GEMMs.
+#include "cuda/kernels/launch.h"
+#include "ops/gemm.h"
+
+namespace moe::cuda {
+namespace {
+
+Problem problem_of(const GemmParams& p) {
+  Gemm gemm = Gemm::of(p.weights, p.x, p.out, p.dtype, p.dtype);
+  gemm.biases[0] = gemm.biases[1] = p.bias, gemm.bias_dtype = p.bias_dtype;
+  gemm.slot_scales = p.x_scale;
+  gemm.plain = !p.bias && !p.x_scale;
+  return {{}, p.groups, p.dtype, 1, {gemm}};
+}
+
+}  // namespace
+
+size_t gemm_workspace_bytes(const GemmParams& p) {
+  Arena arena;
+  Workspace::of(problem_of(p), arena);
+  return arena.bytes();
+}
+
+void gemm(const GemmParams& p, void* memory, Stream stream) {
+  const Problem problem = problem_of(p);
+  Arena arena(memory);
+  launch(Launcher(stream), problem, Workspace::of(problem, arena));
+}
+
+}  // namespace moe::cuda
