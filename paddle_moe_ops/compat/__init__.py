@@ -11,9 +11,10 @@ from paddle_moe_ops.compat.flashinfer import (
     scaled_fp4_grouped_quantize,
     silu_and_mul_scaled_nvfp4_experts_quantize,
 )
-from paddle_moe_ops.compat.packs import mark_changed, packed_bytes
+from paddle_moe_ops.compat.packs import compare_everything, mark_changed, packed_bytes
 
 __all__ = [
+    "compare_everything",
     "flashinfer_cutedsl_moe_masked",
     "grouped_gemm_nt_masked",
     "mark_changed",

@@ -11,7 +11,7 @@ from paddle_moe_ops import _native
 from paddle_moe_ops._autograd import refuse_gradient
 from paddle_moe_ops.compat import layouts
 from paddle_moe_ops.compat.layouts import Layout, Operand
-from paddle_moe_ops.compat.packs import pack_of
+from paddle_moe_ops.compat.packs import pack_of, refresh
 from paddle_moe_ops.functional._arguments import dtype_name, require_dtype, require_like
 
 _HALF_TYPES = ("bfloat16", "float16")
@@ -91,6 +91,7 @@ def _multiply(
     if alpha is not None:
         alpha = _for_each_expert(names[2], alpha, ("float32",), experts)
     pack = pack_of(names[0], weight, given)
+    refresh(pack, weight, masked_m)
     alpha = pack.ones if alpha is None else alpha
     return _native.call("multiply_swizzled", {}, *x, *weight, pack.units, alpha, masked_m, out)[0]
 

@@ -5,7 +5,7 @@ while that memory lives, because captured graphs hold its address.
 
 Paddle counts most changes in place, and each count repacks here. It does not count `set_value` or
 `copy_`, and a graph's replay runs no Python, so every GEMM also has the device compare a sample of
-each row with the pack (`Panel::sample` in csrc/format/repack.h).
+each row with the pack (`NTile::sample` in csrc/formats/repack.h), or on request all of it.
 """
 
 import gc
@@ -21,6 +21,7 @@ from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.compat.layouts import Operand
+from paddle_moe_ops.functional._arguments import require_type
 
 Key = tuple[int, ...]
 
@@ -35,6 +36,7 @@ class Pack:
 
 _packs: dict[Key, Pack] = {}
 _packing = threading.Lock()  # Dropping takes no lock: a finalizer may run under it.
+_compares_everything = False
 
 
 def _drop_freed() -> None:
@@ -77,10 +79,28 @@ def pack_of(name: str, weight: Operand, given: tuple[Tensor, Tensor]) -> Pack:
     return pack
 
 
+def compare_everything(enabled: bool = True) -> None:
+    """Have each GEMM compare all of its weights with their pack, and not just a sample of each row.
+
+    No change is then missed, but a call reads the weights three times instead of once. It holds
+    for the whole process, and a captured graph keeps the setting that it was captured under.
+    """
+    global _compares_everything
+    require_type("enabled", enabled, bool)
+    _compares_everything = enabled
+
+
+def refresh(pack: Pack, weight: Operand, masked_m: Tensor) -> None:
+    """What `compare_everything` adds to a GEMM, which compares the samples itself."""
+    if _compares_everything:
+        _native.call("refresh_swizzled", {}, *weight, pack.units, masked_m)
+
+
 def mark_changed(tensor: Tensor) -> None:
     """Have the next call repack all of a weight, given its codes, its scales or a view of either.
 
-    Only needed after `set_value`, `copy_` or a foreign kernel changed only some columns.
+    Only needed after `set_value`, `copy_` or a foreign kernel changed only some columns, and not
+    under `compare_everything`.
     """
     _native.require_tensor("tensor", tensor)
     for pack in _packs.copy().values():

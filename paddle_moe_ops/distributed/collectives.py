@@ -20,7 +20,7 @@ def all_gather(rows: Tensor, group: Group) -> Tensor:
     if group.nranks == 1:
         return rows
     whole = _empty_rows(rows, group.nranks * rows.shape[0])
-    stream.all_gather(whole, rows, group=group, use_calc_stream=not _is_gloo(group))
+    stream.all_gather(whole, rows, group=group, use_calc_stream=not is_gloo(group))
     return whole
 
 
@@ -28,7 +28,7 @@ def all_to_all(rows: Tensor, sizes: Sizes, group: Group) -> Tensor:
     """Send `rows`, which lie in the order of their receivers. Returns those of each sender."""
     if group.nranks == 1:
         return rows
-    if _is_gloo(group):
+    if is_gloo(group):
         return _all_to_all_by_gather(rows, sizes, group)
     sent, expected = sizes[group.rank].tolist(), sizes[:, group.rank].tolist()
     received = _empty_rows(rows, sum(expected))
@@ -47,7 +47,7 @@ def _all_to_all_by_gather(rows: Tensor, sizes: Sizes, group: Group) -> Tensor:
     return paddle.to_tensor(np.concatenate(kept).view(own.dtype), place=rows.place)
 
 
-def _is_gloo(group: Group) -> bool:
+def is_gloo(group: Group) -> bool:
     return bool(group.backend == "GLOO")
 
 

@@ -1,14 +1,18 @@
 """One rank's share of dispatch and combine: the work around the two all-to-alls.
 
-No step waits for the device, so each can be captured. csrc/ops/dispatch.h has a message's layout.
+No step but `refusals` waits for the device, so each can be captured. csrc/ops/dispatch.h has a
+message's layout.
 """
 
 from dataclasses import replace
 
+import numpy as np
 from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops import functional as F
+from paddle_moe_ops._weights.entries import numpy_type
+from paddle_moe_ops.functional._inplace import upload
 from paddle_moe_ops.functional.unquantized import FloatExperts, float_moe
 
 Experts = F.PackedExperts | FloatExperts
@@ -20,11 +24,11 @@ def sizes_of(experts: Experts) -> tuple[int, int]:
     """The number of routed experts, and their hidden size."""
     if isinstance(experts, F.PackedExperts):
         return experts.num_experts, experts.hidden_size
-    count, hidden, _ = _down_of(experts).shape
+    count, hidden, _ = down_of(experts).shape
     return count, hidden
 
 
-def _down_of(experts: Experts) -> Tensor:
+def down_of(experts: Experts) -> Tensor:
     return experts._down._units if isinstance(experts, F.PackedExperts) else experts.weights[-1]
 
 
@@ -55,7 +59,7 @@ class Dispatcher:
         self._experts, self._num_experts = experts, num_experts
         self._precision, self._weigh_inputs = precision, weigh_inputs
         self._shared_weights = shared_weights
-        tensors = {"topk_ids": topk_ids, "experts": _down_of(experts)}
+        tensors = {"topk_ids": topk_ids, "experts": down_of(experts)}
         self._positions, self.counts = _native.call("sort_tokens", tensors, num_experts, ranks)
 
     def dispatch(self, sizes: list[int]) -> Tensor:
@@ -64,6 +68,13 @@ class Dispatcher:
         tensors |= {"positions": self._positions, "counts": self.counts}
         messages, self._slots = _native.call("pack_tokens", tensors, self._num_experts, sizes)
         return messages
+
+    def refusals(self, rows: int) -> Tensor:
+        """To send instead of `dispatch`'s messages. A receiver fails as it unpacks them."""
+        dtype, top_k = numpy_type(self._x), self._ids.shape[-1]
+        words = self._x.shape[-1] * dtype.itemsize // 4 + 4 * -(-top_k // 2)
+        messages = np.full((rows, words), _native.REFUSAL_ID, np.int32).view(dtype)
+        return upload(messages, self.counts.place)
 
     def run(self, messages: Tensor) -> Tensor:
         """For each message, the weighted sum over this rank's routed experts."""

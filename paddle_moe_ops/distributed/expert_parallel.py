@@ -6,24 +6,52 @@
     out = parallel.decode(x, experts, topk_ids, topk_weights, capacity=128)
 
 Both give what `fused_moe` would with all the experts, for this rank's own tokens. All the ranks
-must make the same call together, even those that have no tokens.
+must make the same call together, even those that have no tokens. docs/parallelism.md says which
+differences among them are caught.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
+from paddle_moe_ops._autograd import refuse_gradient
 from paddle_moe_ops._native import require_tensor
 from paddle_moe_ops._weights.sharding import even_share
-from paddle_moe_ops.distributed.collectives import all_gather, all_to_all
-from paddle_moe_ops.distributed.dispatcher import Dispatcher, Experts, sizes_of
+from paddle_moe_ops.distributed.agreement import Terms, is_capturing
+from paddle_moe_ops.distributed.collectives import all_to_all
+from paddle_moe_ops.distributed.dispatcher import Dispatcher, Experts, down_of, sizes_of
 from paddle_moe_ops.distributed.rank_context import RankContext
-from paddle_moe_ops.functional._arguments import as_int, require_type
+from paddle_moe_ops.functional._arguments import (
+    as_int,
+    dtype_name,
+    is_w4a4,
+    require_like,
+    require_type,
+)
 from paddle_moe_ops.functional.experts import PackedExperts
 from paddle_moe_ops.functional.unquantized import FloatExperts
+
+
+class _Call(NamedTuple):
+    """What must be the same on every rank."""
+
+    capacity: int | None  # None in prefill
+    dtype: Any
+    top_k: int
+    hidden_size: int
+    num_experts: int
+    precision: str
+    weigh_inputs: bool
+
+    def terms(self) -> Terms:
+        phase = "prefill" if self.capacity is None else "decode"
+        return {"phase": phase, **self._asdict(), "dtype": dtype_name(self.dtype)}
 
 
 class ExpertParallel(RankContext):
@@ -64,12 +92,23 @@ class ExpertParallel(RankContext):
             topk_weights: float32 `[..., k]`.
             options: `precision`, `shared_weights` and `weigh_inputs`, as for `fused_moe`.
         """
-        dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
-        counts = all_gather(dispatcher.counts, self.group).numpy().reshape(self.group.nranks, -1)
+        try:
+            dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
+            # `dispatch` checks these too, but too late to tell the other ranks.
+            routes = [*x.shape[:-1], topk_ids.shape[-1]]
+            require_like("topk_ids", topk_ids, ("int32", "int64"), routes)
+            require_like("topk_weights", topk_weights, ("float32", "bfloat16", "float16"), routes)
+            terms = self._call(None, x, topk_ids, options).terms()
+        except (TypeError, ValueError) as error:
+            self._tell_the_others(experts, partial(self._agreement.refuse, error))
+            raise
+        counts = self._agreement.check(terms, dispatcher.counts, dispatcher.counts)
         sizes = np.maximum(counts, 1, dtype=np.int64)
         sent = dispatcher.dispatch(sizes[self.group.rank].tolist())
         messages = all_to_all(sent, sizes, self.group)
-        return dispatcher.combine(all_to_all(dispatcher.run(messages), sizes.T, self.group))
+        out = dispatcher.combine(all_to_all(dispatcher.run(messages), sizes.T, self.group))
+        refuse_gradient("ExpertParallel", [out], [out, x, topk_weights])
+        return out
 
     def decode(
         self,
@@ -83,21 +122,54 @@ class ExpertParallel(RankContext):
     ) -> Tensor:
         """As `prefill`, with buffers of a fixed size and no wait, so that it can be captured.
 
+        Only the first call of its kind waits for the device, to check that the ranks agree.
+
         Args:
             capacity: the most tokens that a rank may bring. It must be the same on all of them.
         """
-        if (capacity := as_int("capacity", capacity)) <= 0:
-            raise ValueError(f"capacity must be positive, but is {capacity}")
-        dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
-        if (tokens := math.prod(x.shape[:-1])) > capacity:
-            raise ValueError(
-                f"x has {tokens} tokens, but the decode capacity is {capacity}: "
-                "raise it on every rank, or use prefill"
-            )
-        ranks = self.group.nranks
-        sizes = np.broadcast_to(np.int64(capacity), (ranks, ranks))
-        messages = all_to_all(dispatcher.dispatch([capacity] * ranks), sizes, self.group)
-        return dispatcher.combine(all_to_all(dispatcher.run_masked(messages), sizes, self.group))
+        ranks, agreement, call = self.group.nranks, self._agreement, None
+        try:
+            if (capacity := as_int("capacity", capacity)) <= 0:
+                raise ValueError(f"capacity must be positive, but is {capacity}")
+            dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
+            call = self._call(capacity, x, topk_ids, options)
+            sizes = np.broadcast_to(np.int64(capacity), (ranks, ranks))
+            if (tokens := math.prod(x.shape[:-1])) > capacity:
+                raise ValueError(
+                    f"x has {tokens} tokens, but the decode capacity is {capacity}: "
+                    "raise it on every rank, or use prefill"
+                )
+            sent = dispatcher.dispatch([capacity] * ranks)
+        except (TypeError, ValueError) as error:
+            # This rank must join whichever collective the others begin with, if it can tell.
+            if call in agreement.settled:
+                self._tell_the_others(
+                    experts,
+                    lambda _: all_to_all(dispatcher.refusals(ranks * capacity), sizes, self.group),
+                )
+            elif call is not None or not agreement.settled:
+                self._tell_the_others(experts, partial(agreement.refuse, error))
+            raise
+        if call not in agreement.settled:
+            agreement.settle(call, call.terms(), sent)
+        messages = all_to_all(sent, sizes, self.group)
+        out = dispatcher.combine(all_to_all(dispatcher.run_masked(messages), sizes, self.group))
+        refuse_gradient("ExpertParallel", [out], [out, x, topk_weights])
+        return out
+
+    def _call(
+        self, capacity: int | None, x: Tensor, topk_ids: Tensor, options: dict[str, Any]
+    ) -> _Call:
+        precision, weigh_inputs = options.get("precision", "w4a16"), options.get("weigh_inputs")
+        is_w4a4(precision)  # refuses an unknown one, while the other ranks can still be told
+        sizes = topk_ids.shape[-1], x.shape[-1], self.num_experts
+        return _Call(capacity, x.dtype, *sizes, precision, bool(weigh_inputs))
+
+    def _tell_the_others(self, experts: object, send: Callable[[Tensor], object]) -> None:
+        """That this rank has refused its arguments. They would wait for it for ever."""
+        if isinstance(experts, Experts) and not is_capturing(beside := down_of(experts)):
+            with suppress(Exception):  # the caller's own error says more than a failed collective
+                send(beside)
 
     def _dispatcher(
         self,

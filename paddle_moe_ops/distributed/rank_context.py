@@ -5,6 +5,7 @@ from typing import Any
 import paddle
 from paddle.distributed.communication.group import Group
 
+from paddle_moe_ops.distributed.agreement import Agreement
 from paddle_moe_ops.functional._arguments import require_type
 
 
@@ -15,7 +16,7 @@ class RankContext:
         require_type(name, group, Group)
         if group.rank < 0:
             raise ValueError(f"this process is not among the ranks of {name}, {group.ranks}")
-        self.group = group
+        self.group, self._agreement = group, Agreement(group, name)
 
     def _require_eager(self, kind: str) -> None:
         if not paddle.in_dynamic_mode():

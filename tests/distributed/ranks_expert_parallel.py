@@ -11,16 +11,18 @@ import copy
 import os
 from dataclasses import asdict
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
+from collective_graphs import CAN_CAPTURE, check_graphs
 from expert_shares import PATTERNS, Layer, assert_same_bits
 from files import CHECKPOINTS, expected_of
-from tensors import HALF_TYPES, W4A4_TOLERANCE, assert_close, dirty_memory, floats, tensor
+from tensors import GPU, HALF_TYPES, W4A4_TOLERANCE, assert_close, dirty_memory, floats, tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops.distributed import ExpertParallel
+from paddle_moe_ops.distributed import ExpertParallel, agreement
 from paddle_moe_ops.nn import NVFP4MoE
 
 MODE = os.environ.get("NVFP4_TEST_MODE")
@@ -101,10 +103,79 @@ def check_w4a4_from_floats(group, phase):
     assert_close(out, floats(whole(x)), "bfloat16", tolerance=W4A4_TOLERANCE)
 
 
+def check_disagreements(group):
+    """The last rank differs. Every rank raises, and the group stays usable."""
+    layer, last = Layer(group.nranks, 19), group.nranks - 1
+    own = layer.packed(group.rank)
+
+    def call(parallel, capacity=8, dtype="bfloat16", top_k=4, tokens=5, rows=None, **options):
+        batch = layer.batch(group.rank, "random", tokens, top_k, dtype)
+        x, ids, weights = batch._replace(weights=batch.weights[:rows]).tensors(dtype)
+        run = partial(parallel.decode, capacity=capacity) if capacity else parallel.prefill
+        layer.check(run(x, own, ids, weights, **options), batch, dtype, **options)
+
+    def fails(parallel, message, usual, odd):
+        with pytest.raises(ValueError, match=message):
+            call(parallel, **usual | (odd if group.rank == last else {}))
+
+    decode, prefill, parallel = {}, {"capacity": None}, ExpertParallel(group, 19)
+    too_many = "x has 9 tokens, but the decode capacity is 8"
+    differences = [
+        (f"phase, but rank 0 has decode and rank {last} has prefill", decode, prefill),
+        (f"phase, but rank 0 has prefill and rank {last} has decode", prefill, {"capacity": 8}),
+        (f"capacity, but rank 0 has 8 and rank {last} has 16", decode, {"capacity": 16}),
+        (too_many, decode, {"tokens": 9}),
+    ]
+    for usual in (decode, prefill):
+        differences += [
+            (f"rank 0 has bfloat16 and rank {last} has float16", usual, {"dtype": "float16"}),
+            (f"top_k, but rank 0 has 4 and rank {last} has 3", usual, {"top_k": 3}),
+            ("must agree on weigh_inputs", usual, {"weigh_inputs": True}),
+            (r"topk_weights must have shape \[5, 4\]", usual, {"rows": 2}),
+        ]
+    for difference in differences:
+        fails(parallel, *difference)
+
+    with mock.patch.dict(os.environ, PADDLE_MOE_OPS_CHECK_RANKS="1"):
+        call(parallel)
+        for difference in differences[:4]:
+            fails(parallel, *difference)
+
+    # As if the backend were a GPU's, on which only the first decode is checked.
+    with mock.patch.object(agreement, "is_gloo", return_value=False):
+        call(parallel)
+    with mock.patch.object(agreement, "all_gather", side_effect=AssertionError("a host sync")):
+        call(parallel, tokens=group.rank % 3)
+        if GPU is None:  # on a GPU it ends the process: test_expert_parallel.py tries that
+            if group.rank == last:
+                fails(parallel, too_many, decode, {"tokens": 9})
+            else:
+                with pytest.raises(RuntimeError, match="another rank of ep_group refused"):
+                    call(parallel)
+    call(parallel, **prefill)
+
+
+def check_backward(group):
+    """The result's rows come from other ranks, with no history."""
+    layer = Layer(group.nranks, 19)
+    x, *routing = layer.batch(group.rank, "random", 5, 2, "bfloat16").tensors("bfloat16")
+    x.stop_gradient = False
+    parallel = ExpertParallel(group, 19)
+    for call in (parallel.prefill, partial(parallel.decode, capacity=8)):
+        out = call(x, layer.packed(group.rank), *routing)
+        with pytest.raises(OSError, match="no gradient for ExpertParallel"):
+            out.backward(x.detach())
+
+
 if __name__ == "__main__":
     assert MODE in (None, "", "prefill", "decode"), f"NVFP4_TEST_MODE is {MODE!r}"
     world = paddle.distributed.init_parallel_env()
     for phase in PHASES:
         for check in (check_patterns, check_against_transformers, check_w4a4_from_floats):
             check(world, phase)
+    check_disagreements(world)
+    if GPU is None:  # autograd would run Paddle's own kernels
+        check_backward(world)
+    if CAN_CAPTURE and "decode" in PHASES:
+        check_graphs(world, "ep_group", world.rank, decode_capacity=CAPACITY)
     print(f"rank {world.rank} of {world.nranks} passed")

@@ -6,14 +6,17 @@ PYTHONPATH=.:tests/support python -m paddle.distributed.launch --gpus 0,1 \\
 
 import copy
 from dataclasses import asdict
+from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
+from collective_graphs import CAN_CAPTURE, check_graphs
 from files import CHECKPOINTS, expected_of
 from reference_fp8 import expected_once_loaded
 from tensors import HALF_TYPES, W4A4_TOLERANCE, assert_close, floats, tensor
 
+from paddle_moe_ops.distributed import agreement
 from paddle_moe_ops.nn import NVFP4MoE
 
 
@@ -78,6 +81,25 @@ def check_refusals(group):
         NVFP4MoE(32, 16, 4, 2, tp_group=2)
 
 
+def check_disagreements(group):
+    """The last rank differs. Every rank raises, and the group stays usable."""
+    last = group.nranks - 1
+
+    def call(dtype="bfloat16", tokens=3, top_k=2):
+        block = NVFP4MoE(32, 128, 4, top_k, tp_group=group)
+        return block, block(tensor(np.ones((tokens, 32)), dtype))
+
+    for name, value in (("dtype", "float16"), ("tokens", 5), ("tokens", 0), ("top_k", 1)):
+        with pytest.raises(ValueError, match=f"agree on {name}, .* rank {last} has {value}"):
+            call(**{name: value} if group.rank == last else {})
+
+    # As if the backend were a GPU's, on which only the first call is checked.
+    with mock.patch.object(agreement, "is_gloo", return_value=False):
+        block, _ = call()
+    with mock.patch.object(agreement, "all_gather", side_effect=AssertionError("a host sync")):
+        assert block(tensor(np.ones((7, 32)), "bfloat16")).shape == [7, 32]
+
+
 if __name__ == "__main__":
     world = paddle.distributed.init_parallel_env()
     for check in (
@@ -85,6 +107,9 @@ if __name__ == "__main__":
         check_every_family,
         check_an_uneven_split_of_floats,
         check_refusals,
+        check_disagreements,
     ):
         check(world)
+    if CAN_CAPTURE:
+        check_graphs(world, "tp_group", 0)
     print(f"rank {world.rank} of {world.nranks} passed")

@@ -1,9 +1,11 @@
 """Starts the ranks_*.py scripts through Paddle's launcher, on loopback."""
 
+import os
 from pathlib import Path
 
 import paddle
 import pytest
+from collective_graphs import CAN_CAPTURE, REPLAYED
 from launcher import launch
 from tensors import GPU
 
@@ -13,3 +15,5 @@ from tensors import GPU
 @pytest.mark.parametrize("kind", ["tensor", "expert"])
 def test_launch(tmp_path, kind, ranks):
     launch(Path(__file__).with_name(f"ranks_{kind}_parallel.py"), ranks, tmp_path)
+    if CAN_CAPTURE and (kind, os.environ.get("NVFP4_TEST_MODE")) != ("expert", "prefill"):
+        assert (tmp_path / "workerlog.0").read_text().count(REPLAYED) == 2

@@ -1,5 +1,8 @@
 """Expert parallelism's own work, with all the ranks in this process and NumPy between them."""
 
+import os
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import numpy as np
@@ -173,6 +176,44 @@ def test_each_stretch_of_decode_replays_with_new_routing(gpu):
             for rank, replay in zip(busy, combines, strict=True):
                 layer.check(replay(), batches[rank], dtype)
                 assert_same_bits(replay(), eager[rank])
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 3])
+@pytest.mark.parametrize("dtype", [*HALF_TYPES, "float32"])
+@pytest.mark.parametrize("run", [Dispatcher.run, Dispatcher.run_masked])
+def test_a_refusal_has_a_messages_form_and_stops_its_receiver(cpu, run, dtype, top_k):
+    layer = Layer(ranks=2, routed=6)
+    inputs = layer.batch(0, "random", 4, top_k, dtype).tensors(dtype)
+    dispatcher = dispatcher_of(layer, layer.packed(0), inputs)
+    messages, refusals = dispatcher.dispatch([4, 4]), dispatcher.refusals(8)
+    assert (refusals.shape, refusals.dtype) == (messages.shape, messages.dtype)
+    with pytest.raises(RuntimeError, match="another rank of ep_group refused its arguments"):
+        run(dispatcher, all_to_all([messages, refusals], np.full((2, 2), 4))[0])
+
+
+RECEIVE_A_REFUSAL = """
+import os, paddle
+from expert_shares import Layer
+from tensors import GPU
+from paddle_moe_ops.distributed.dispatcher import Dispatcher
+
+paddle.set_device(GPU)
+layer = Layer(ranks=1, routed=6)
+x, *routing = layer.batch(0, "random", 4, 2, "bfloat16").tensors("bfloat16")
+dispatcher = Dispatcher(x, layer.packed(), *routing, num_experts=6, ranks=1)
+dispatcher.run_masked(dispatcher.refusals(4))
+paddle.device.synchronize()
+os._exit(0)
+"""
+
+
+def test_a_refusal_stops_a_gpu(gpu):
+    """In a process of its own, whose CUDA context does not survive."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", RECEIVE_A_REFUSAL]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
+    assert done.returncode != 0
+    assert "another rank of ep_group refused its arguments" in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("phase", PHASES)

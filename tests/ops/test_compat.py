@@ -325,6 +325,44 @@ def test_a_small_change_that_is_counted_or_marked(device, packings, tell):
     assert len(packings) == 2
 
 
+@pytest.fixture
+def everything_compared():
+    compat.compare_everything()
+    yield
+    compat.compare_everything(False)
+
+
+@pytest.mark.usefixtures("everything_compared")
+@pytest.mark.parametrize("how", ["set_value", "copy_"])
+def test_comparing_everything_meets_a_change_to_any_block(device, packings, how):
+    gemm = Gemm()
+    weight = faint_weight(gemm)
+    tensors = stored(weight)
+    gemm.check(tensors, weight)
+    for expert, row, block in [(0, 0, 12), (1, 143, 0), (2, 127, 3), (2, 128, 12), (1, 64, 1)]:
+        weight.codes[expert, row, 8 * block : 8 * block + 8] = 0x77
+        weight.scales[expert, row, block] = 0x7E
+        for target, source in zip(tensors, stored(weight), strict=True):
+            target.set_value(source.numpy()) if how == "set_value" else overwrite(target, source)
+        finish()
+        gemm.check(tensors, weight)
+    assert len(packings) == 1
+
+
+@pytest.mark.usefixtures("everything_compared")
+def test_a_replay_compares_everything(gpu):
+    gemm = Gemm()
+    weight = faint_weight(gemm)
+    tensors, changed = stored(weight), unsampled_change(weight)
+    gemm.run(tensors)
+    rhs = tuple(map(last, tensors))
+    with captured(lambda: compat.grouped_gemm_nt_masked(rhs=rhs, **gemm.arguments)) as replay:
+        for target, source in zip(tensors, stored(changed), strict=True):
+            overwrite(target, source)
+        replay()
+        gemm.assert_used(changed)
+
+
 def test_a_freed_weight_frees_its_pack_at_once(device):
     moe = Moe(4)
     moe.run()

@@ -1,0 +1,90 @@
+"""Checks that all the ranks are making the same call, before collectives that assume so.
+
+Each rank describes its call in a header of a fixed size, and gathers the others'. Reading those
+waits for the device, so a call that must not wait is checked only the first time that it is made.
+"""
+
+import json
+import os
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+from paddle import Tensor
+from paddle.distributed.communication.group import Group
+
+from paddle_moe_ops import _native
+from paddle_moe_ops.distributed.collectives import all_gather, is_gloo
+from paddle_moe_ops.functional._inplace import Write, overwrite, upload
+
+Terms = Mapping[str, object]  # what must be the same on every rank, by name
+
+# A header is int32: JSON text, padded with spaces, and then a count for each rank.
+_TEXT_WORDS = 128
+_ERROR_CHARACTERS = 240  # of ASCII, which fit even if JSON has to escape them all
+
+
+class Agreement:
+    """`name` is the argument that gave the group. `beside` is any tensor on this rank's device.
+
+    Attributes:
+        settled: the keys of the calls that need no further check.
+    """
+
+    def __init__(self, group: Group, name: str) -> None:
+        self._group, self._name = group, name
+        self.settled: set[Hashable] = set()
+
+    def check(
+        self, terms: Terms, beside: Tensor, counts: Tensor | None = None
+    ) -> NDArray[np.int32]:
+        """Raises on every rank unless all have these terms. Returns their `counts`, `[W, W]`."""
+        headers = self._gather(terms, beside, counts).numpy().reshape(self._group.nranks, -1)
+        texts = headers[:, :_TEXT_WORDS]
+        if (texts != texts[0]).any():
+            raise ValueError(self._difference([json.loads(text.tobytes()) for text in texts]))
+        all_counts: NDArray[np.int32] = headers[:, _TEXT_WORDS:]
+        return all_counts
+
+    def settle(self, key: Hashable, terms: Terms, beside: Tensor) -> None:
+        """As `check`, for a call that is not to wait from now on. A capture cannot be checked."""
+        if self._group.nranks > 1:
+            if not is_capturing(beside):
+                self.check(terms, beside)
+            if _checks_every_call(self._group):
+                return
+        self.settled.add(key)
+
+    def refuse(self, error: Exception, beside: Tensor) -> None:
+        """Instead of `check`: makes the other ranks raise too."""
+        text = ascii(str(error))[1:-1][:_ERROR_CHARACTERS]
+        self._gather({"error": text}, beside, None)
+
+    def _gather(self, terms: Terms, beside: Tensor, counts: Tensor | None) -> Tensor:
+        text = json.dumps(terms, default=str).encode().ljust(4 * _TEXT_WORDS)
+        words = np.frombuffer(text + bytes(4 * self._group.nranks), np.int32).copy()
+        header = upload(words, None if 0 in beside.shape else beside.place)
+        if counts is not None:
+            overwrite([Write(header, counts, range(_TEXT_WORDS, len(words)))])
+        return all_gather(header, self._group)
+
+    def _difference(self, each: list[Terms]) -> str:
+        for rank, terms in enumerate(each):
+            if "error" in terms:
+                return f"rank {rank} of {self._name} refused its arguments: {terms['error']}"
+        first = each[0]
+        rank, other = next((rank, terms) for rank, terms in enumerate(each) if terms != first)
+        name = next(name for name in {**first, **other} if first.get(name) != other.get(name))
+        return (
+            f"the ranks of {self._name} must agree on {name}, but rank 0 has {first.get(name)} "
+            f"and rank {rank} has {other.get(name)}"
+        )
+
+
+def is_capturing(beside: Tensor) -> bool:
+    return bool(_native.call("is_capturing", {}, beside))
+
+
+def _checks_every_call(group: Group) -> bool:
+    """Gloo's collectives wait for the device anyway."""
+    return is_gloo(group) or os.environ.get("PADDLE_MOE_OPS_CHECK_RANKS") == "1"
