@@ -11,13 +11,13 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+import binaries
 import torch
 from analysis import Row, headline
 from problem import SHAPES, TOKENS, random_batch, shape_named
@@ -115,29 +115,20 @@ def main() -> int:
         help="w4a4 also times ours that way, and compares the two",
     )
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument(
-        "--binaries",
-        type=Path,
-        default=HERE.parent / "build" / "peers",
-        help="the output of pack_peers.sh, which is run if this is missing",
-    )
+    binaries.add_argument(parser)
     parser.add_argument("--timeout", type=float, default=900, help="seconds")
     args = parser.parse_args()
 
-    if not (args.binaries / "VERSIONS").exists():
-        subprocess.run([HERE / "pack_peers.sh", args.binaries], check=True)
     machine = measure_machine()
     found = (
         d for p in ("paddlepaddle-gpu", "paddlepaddle", "torch") for d in distributions(name=p)
     )
     machine["packages"] = [f"{package.name}=={package.version}" for package in found]
-    machine["packages"] += (args.binaries / "VERSIONS").read_text().split()
     torch.cuda.empty_cache()
     names = ["ours", *(["ours-w4a4"] if args.precision == "w4a4" else []), *args.peers]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         work = Path(folder)
-        with tarfile.open(args.binaries / "peers.tar.xz") as archive:
-            archive.extractall(work, filter="data")
+        machine["packages"] += binaries.unpack(args.binaries, work)
         cells = {"shapes": args.shapes, "tokens": args.tokens, "skew": args.skew}
         (work / "cells.json").write_text(json.dumps(cells))
         run_workers(names, work, args.timeout)

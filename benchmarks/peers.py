@@ -2,10 +2,8 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,14 +14,6 @@ from timing import time_torch
 from torch import Tensor
 
 Step = Callable[[], object]
-
-
-def load_binaries(folder: Path) -> None:
-    """`folder` holds what pack_peers.sh packed."""
-    sys.path.insert(0, str(folder))
-    torch.zeros(1, device=DEVICE)
-    for library in sorted(folder.glob("*_stable_libtorch.abi3.so")):
-        torch.ops.load_library(str(library))
 
 
 class Plan(NamedTuple):

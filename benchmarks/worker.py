@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import binaries
 import torch
 from problem import DEVICE, random_batch, random_layer, reference, shape_named
 
@@ -25,9 +26,9 @@ def main(name: str, work: Path) -> None:
 
         make, tolerance = partial(Ours, precision=precision), 0.04 if precision == "w4a4" else 0.006
     else:
-        from peers import PEERS, load_binaries
+        from peers import PEERS
 
-        load_binaries(work)
+        binaries.load(work)
         make, tolerance = PEERS[name], 0.02
 
     layers = {}
