@@ -1,4 +1,4 @@
-"""Promise 8: a kernel that starts early and never waits still reads all of an operator's result."""
+"""A kernel that starts early and never waits still reads all of an operator's result."""
 
 import ctypes
 from pathlib import Path
