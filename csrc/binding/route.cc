@@ -10,6 +10,13 @@ void require_experts(int64_t experts, const char* name) {
           " experts (the limit), but has ", experts);
 }
 
+int64_t experts_of(const Tensor& weight) {
+  const Shape size = weight.shape();
+  require(size.size() == 2, "weight must have shape [E, H], but has ", size);
+  require_experts(size[0], "weight");
+  return size[0];
+}
+
 Scoring scoring_named(const std::string& name) {
   if (name == "softmax") return Scoring::kSoftmax;
   if (name == "sigmoid") return Scoring::kSigmoid;
@@ -52,22 +59,56 @@ Tensor logits_of(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
                  bool route_follows) {
   Call call(weight, "weight");
   const Shape size = weight.shape(), x_shape = shape_of(x, "x", 1, "[..., H]");
-  require(size.size() == 2, "weight must have shape [E, H], but has ", size);
-  require_experts(size[0], "weight");
+  const int64_t experts = experts_of(weight);
   require_width(size[1], "H");
   require_shape(x, "x", ending_in(x_shape, 1, {size[1]}));
 
   RouterLogitsParams p{};
   p.x_dtype = call.activation_type(x, "x"), p.weight_dtype = float_type(weight, "weight");
   p.x = call.input(x, "x"), p.weight = call.input(weight, "weight");
-  p.bias = floats_of(call, bias, "bias", {size[0]});
-  p.tokens = count_of(ending_in(x_shape, 1)), p.experts = size[0], p.hidden = size[1];
+  p.bias = floats_of(call, bias, "bias", {experts});
+  p.tokens = count_of(ending_in(x_shape, 1)), p.experts = experts, p.hidden = size[1];
   p.route_follows = route_follows;
   Tensor logits = call.empty(logits_shapes(x_shape, size, {})[0], DataType::FLOAT32);
   p.logits = data_of<float>(logits);
   if (p.tokens > 0)
     call.run(p, cpu::router_logits, [&](auto stream) { cuda::router_logits(p, stream); });
   return logits;
+}
+
+// The options of a routing among `experts`, checked. The tensors are left to `run_route`.
+RouteParams route_params(int64_t experts, const OptionalTensor& bias, int64_t top_k,
+                         const std::string& scoring, int64_t groups, int64_t kept_groups,
+                         bool renormalize, float scaling) {
+  require(groups > 0 && groups <= kMaxExpertGroups && experts % groups == 0,
+          "n_group must divide the ", experts, " experts and be at most ", kMaxExpertGroups,
+          " (the limit), but is ", groups);
+  require(kept_groups > 0 && kept_groups <= groups, "topk_group must be 1 to n_group = ", groups,
+          ", but is ", kept_groups);
+  require(top_k <= kMaxTopK, "top_k is ", top_k, ", past the limit of ", kMaxTopK);
+  const int64_t candidates = experts / groups * kept_groups;
+  require(top_k > 0 && top_k <= candidates, "top_k must be 1 to ", candidates,
+          ", the number of experts to choose from, but is ", top_k);
+  if (bias) {
+    require_dtype(*bias, "correction_bias", {DataType::FLOAT32});
+    if (bias->shape() != Shape{1, experts}) require_shape(*bias, "correction_bias", {experts});
+  }
+  RouteParams p{};
+  p.experts = experts, p.top_k = top_k, p.groups = groups, p.kept_groups = kept_groups;
+  p.scoring = scoring_named(scoring), p.renormalize = renormalize, p.scaling = scaling;
+  return p;
+}
+
+std::vector<Tensor> run_route(RouteParams p, const Tensor& logits, const OptionalTensor& bias) {
+  Call call(logits, "logits");
+  p.dtype = float_type(logits, "logits"), p.logits = call.input(logits, "logits");
+  p.tokens = count_of(ending_in(logits.shape(), 1));
+  if (bias && p.tokens > 0) p.bias = call.input<float>(*bias, "correction_bias");
+  Tensor ids = call.empty(ending_in(logits.shape(), 1, {p.top_k}), DataType::INT32);
+  Tensor weights = call.empty(ids.shape(), DataType::FLOAT32);
+  p.ids = data_of<int32_t>(ids), p.weights = data_of<float>(weights);
+  if (p.tokens > 0) call.run(p, cpu::route, [&](auto stream) { cuda::route(p, stream); });
+  return {ids, weights};
 }
 
 }  // namespace
@@ -80,43 +121,21 @@ std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
 std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
                           const std::string& scoring, int64_t groups, int64_t kept_groups,
                           bool renormalize, float scaling) {
-  Call call(logits, "logits");
-  const Shape shape = shape_of(logits, "logits", 1, "[..., E]");
-  const int64_t experts = shape.back();
+  const int64_t experts = shape_of(logits, "logits", 1, "[..., E]").back();
   require_experts(experts, "logits");
-  require(groups > 0 && groups <= kMaxExpertGroups && experts % groups == 0,
-          "n_group must divide the ", experts, " experts and be at most ", kMaxExpertGroups,
-          " (the limit), but is ", groups);
-  require(kept_groups > 0 && kept_groups <= groups, "topk_group must be 1 to n_group = ", groups,
-          ", but is ", kept_groups);
-  require(top_k <= kMaxTopK, "top_k is ", top_k, ", past the limit of ", kMaxTopK);
-  const int64_t candidates = experts / groups * kept_groups;
-  require(top_k > 0 && top_k <= candidates, "top_k must be 1 to ", candidates,
-          ", the number of experts to choose from, but is ", top_k);
-
-  RouteParams p{};
-  p.dtype = float_type(logits, "logits"), p.logits = call.input(logits, "logits");
-  p.tokens = count_of(ending_in(shape, 1));
-  if (bias) {
-    require_dtype(*bias, "correction_bias", {DataType::FLOAT32});
-    if (bias->shape() != Shape{1, experts}) require_shape(*bias, "correction_bias", {experts});
-    if (p.tokens > 0) p.bias = call.input<float>(*bias, "correction_bias");
-  }
-  p.experts = experts, p.top_k = top_k, p.groups = groups, p.kept_groups = kept_groups;
-  p.scoring = scoring_named(scoring), p.renormalize = renormalize, p.scaling = scaling;
-  Tensor ids = call.empty(ending_in(shape, 1, {top_k}), DataType::INT32);
-  Tensor weights = call.empty(ids.shape(), DataType::FLOAT32);
-  p.ids = data_of<int32_t>(ids), p.weights = data_of<float>(weights);
-  if (p.tokens > 0) call.run(p, cpu::route, [&](auto stream) { cuda::route(p, stream); });
-  return {ids, weights};
+  return run_route(
+      route_params(experts, bias, top_k, scoring, groups, kept_groups, renormalize, scaling),
+      logits, bias);
 }
 
 std::vector<Tensor> router(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                            const OptionalTensor& correction_bias, int64_t top_k,
                            const std::string& scoring, int64_t groups, int64_t kept_groups,
                            bool renormalize, float scaling) {
-  return route(logits_of(x, weight, bias, true), correction_bias, top_k, scoring, groups,
-               kept_groups, renormalize, scaling);
+  // Checked first: the logits' kernel triggers PDL, so a refusal must not leave it the last one.
+  const RouteParams p = route_params(experts_of(weight), correction_bias, top_k, scoring, groups,
+                                     kept_groups, renormalize, scaling);
+  return run_route(p, logits_of(x, weight, bias, true), correction_bias);
 }
 
 }  // namespace moe::binding

@@ -122,11 +122,6 @@ MOE_INLINE f16 from_float(float x) {
 
 enum class DType { kFloat32, kBFloat16, kFloat16 };
 
-template <typename T>
-constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::kFloat32
-                           : std::is_same_v<T, bf16> ? DType::kBFloat16
-                                                     : DType::kFloat16;
-
 MOE_INLINE int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
 // Calls `body` with a value of the C++ type that `dtype` names.

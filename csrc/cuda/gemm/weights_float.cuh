@@ -134,7 +134,7 @@ class Float16Format::Reader {
   uint32_t offset_;
 };
 
-// Floats have none.
+// Float weights have no global scales.
 class Float16Format::RowScales {
  public:
   MOE_DEVICE RowScales(const Gemm&, int, int) {}

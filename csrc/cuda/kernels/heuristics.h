@@ -30,9 +30,10 @@ class Heuristics {
     for (int g = 0; g < p_.num_gemms; ++g)
       if (const WeightTiling t = tiling(g, decode_); work * t.passes * t.k_tiles > 1 << 30)
         return false;
-    return p_.groups.size < kMaxExperts &&  // see ThreadGroup
-           p_.routing.tokens <=
-               gpu_.multiprocessors * decode_.warps &&  // one for each token's finalize
+    // The histogram takes an entry more than there are experts, and this kernel's threads scan only
+    // kMaxExperts. The finalize takes a warp for each token.
+    return p_.groups.size < kMaxExperts &&
+           p_.routing.tokens <= gpu_.multiprocessors * decode_.warps &&
            bitmap_bytes() <= kMaxBitmapBytes &&
            stages(decode_, kDecodeFixedBytes + bitmap_bytes()) >= (is_nvfp4() ? 3 : 2);
   }
@@ -43,8 +44,7 @@ class Heuristics {
     const bool single_token = routing.tokens == 1 && fan_out <= 32;
     Config c = common_config(decode_, kDecodeFixedBytes + (single_token ? 0 : bitmap_bytes()));
     c.device_chooses = device_chooses, c.model = cost_model();
-    // A small matrix of floats has few passes, and a fix-up from dozens of peers would outlast
-    // them.
+    // A small float matrix has few passes, and a fix-up from dozens of peers would outlast them.
     constexpr int kMaxFloatSplits = 8;
     for (int g = 0; g < p_.num_gemms; ++g)
       c.partitions[g] = {c.costs, gpu_.multiprocessors,
@@ -129,8 +129,8 @@ class Heuristics {
     c.groups = p_.groups, c.costs = kernel.costs;
     c.stages = stages(kernel, other_bytes);
     c.shared_bytes = other_bytes + c.stages * kernel.stage_bytes;
-    // At 90% of the rating. The bound is for a driver that reports none. Floats fill their few
-    // stages slowly enough as it is.
+    // Paces the first loads at 90% of the memory's rated bandwidth; the cap is for a driver that
+    // reports none. Float weights have so few stages that they need no pacing.
     if (is_nvfp4())
       c.stage_clocks = min(1.1f * kernel.stage_weight_bytes / gpu_.bytes_per_clock, 1e4f);
     for (int g = 0; g < p_.num_gemms; ++g) c.tilings[g] = tiling(g, kernel);

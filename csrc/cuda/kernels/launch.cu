@@ -121,15 +121,16 @@ void launch_dense(const Launcher& on, const Gemm& gemm, int rows, bool next_is_o
 }
 
 template <typename T>
-void launch_as(const Launcher& on, const Problem& problem, const Workspace& workspace) {
-  const Weights& weights = problem.gemms[0].weights;
-  const bool hopper = on.gpu().hopper;
-  if (weights.format == Weights::kNvfp4)
-    return hopper ? launch_pair<DecodeNvfp4Sm90<T>, PrefillNvfp4Sm90<T>>(on, problem, workspace)
+void launch_nvfp4(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  on.gpu().hopper ? launch_pair<DecodeNvfp4Sm90<T>, PrefillNvfp4Sm90<T>>(on, problem, workspace)
                   : launch_pair<DecodeNvfp4Sm80<T>, PrefillNvfp4Sm80<T>>(on, problem, workspace);
-  if (weights.dtype != problem.dtype)
+}
+
+template <typename T>
+void launch_floats(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  if (problem.gemms[0].weights.dtype != problem.dtype)
     return launch_pair<DecodeWidened<T>, PrefillWidened<T>>(on, problem, workspace);
-  if (!hopper)
+  if (!on.gpu().hopper)
     return launch_pair<DecodeFloat16Sm80<T>, PrefillFloat16Sm80<T>>(on, problem, workspace);
 
   const int rows = problem.groups.capacity;
@@ -138,6 +139,17 @@ void launch_as(const Launcher& on, const Problem& problem, const Workspace& work
     return launch_pair<DecodeFloat16Sm90<T>, PrefillFloat16Sm90<T>>(on, problem, workspace);
   for (int g = 0; g < problem.num_gemms; ++g)
     launch_dense<T, T>(on, problem.gemms[g], rows, g + 1 < problem.num_gemms);
+}
+
+template <typename T>
+void launch_as(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  switch (problem.gemms[0].weights.format) {
+    case Weights::kNvfp4:
+      return launch_nvfp4<T>(on, problem, workspace);
+    case Weights::kFloat:
+      return launch_floats<T>(on, problem, workspace);
+  }
+  throw std::logic_error("no kernel takes this weight format");
 }
 
 }  // namespace

@@ -79,11 +79,13 @@ MOE_DEVICE void named_barrier_sync(int threads) {
   asm volatile("barrier.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
 }
 
-// A barrier of all threads in the cluster. Arriving releases no stores, since that would take a
-// fence for the whole GPU. It does publish the mbarriers that fence_mbarrier_init() has followed.
+// Lets the next cluster barrier publish the mbarriers that this thread has initialised.
 MOE_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+
+// A barrier of all threads in the cluster. Arriving releases no stores, since that would take a
+// fence for the whole GPU.
 MOE_DEVICE void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }

@@ -11,7 +11,7 @@ namespace moe::cuda {
 // The first kThreads of a block.
 template <int kThreads>
 struct ThreadGroup {
-  // In a histogram, which must have one entry more than there are experts.
+  // How many entries of a histogram each thread scans. The last expert's is followed by the total.
   static constexpr int kExpertsPerThread = max(kMaxExperts / kThreads, 2);
 
   MOE_DEVICE void sync() const { ptx::named_barrier_sync<kGroupBarrier>(kThreads); }

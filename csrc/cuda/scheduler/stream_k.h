@@ -28,9 +28,9 @@ class StreamKPartition {
   }
 
  private:
-  int cheapest_;  // stage
-  int shortest_;  // range
-  int round_;     // a cheapest stage for each block
+  int cheapest_;  // the cost of the cheapest stage
+  int shortest_;  // the least length of a range
+  int round_;     // the cost of one cheapest stage on every block
   FastDivisor by_round_;
 };
 
