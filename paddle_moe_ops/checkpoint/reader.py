@@ -12,7 +12,7 @@ from paddle_moe_ops.checkpoint import codec, fp8
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.families import Role
+from paddle_moe_ops.checkpoint.families import FAMILIES, Role
 from paddle_moe_ops.checkpoint.matrices import (
     LARGEST_PLAUSIBLE,
     LARGEST_PRODUCT,
@@ -50,7 +50,7 @@ class MoEReader:
         if isinstance(layer, bool) or not isinstance(layer, (int, np.integer)):
             raise TypeError(f"layer must be a layer's number, but is {layer!r}")
         self.checkpoint, self._shards = checkpoint, checkpoint.shards
-        _, self.family, self.config, self._shared_width = checkpoint.architecture
+        model_type, self.family, self.config, self._shared_width = checkpoint.architecture
         self.kept = range(self.config.num_experts)
         self.block, tensors = checkpoint._moe_block(layer)
         self.tensors = [f"{self.block}.{tensor}" for tensor in tensors]
@@ -60,8 +60,10 @@ class MoEReader:
         )
         # Ignoring an unknown tensor, such as one expert too many, would give a wrong result.
         known = set(self._known_tensors())
-        for name in self.tensors:
-            if name not in known:
+        bias = FAMILIES[model_type].correction_bias
+        for name in (name for name in self.tensors if name not in known):
+            # config.json may turn the correction bias off, and leave its zeros in the files.
+            if name != f"{self.block}.{bias}" or np.any(self._for_each_expert(bias) != 0):
                 raise self._unexpected(name)
 
     def router(self) -> NDArray[Any]:

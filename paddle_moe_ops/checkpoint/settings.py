@@ -22,6 +22,9 @@ def require_agreement(
 ) -> None:
     """`config` has its keys in lower case."""
     agreeing = _agreeing_values(family, moe)
+    if moe.topk_group == moe.n_group and config.get("topk_group") == config.get("n_group"):
+        for key in ("n_group", "topk_group"):  # to keep all groups is to have none
+            agreeing[key] += (config.get(key),)
     for place, key, given in _settings(config):
         values = agreeing.get(key.removesuffix("_per_layer"), ())
         for item in given if isinstance(given, list) else [given]:
@@ -55,7 +58,7 @@ def _agreeing_values(family: Family, c: MoEConfig) -> dict[str, tuple[Any, ...]]
     is_oai = c.activation == "swigluoai"
     unclamped = "silu" if c.limit else c.activation
     activations = [name for name, ours in ACTIVATIONS.items() if ours == unclamped]
-    activations += [c.activation]
+    activations += [c.activation] + ["swiglu"] * (c.gated and unclamped == "silu")
     by_meaning: dict[str, list[Any]] = {
         # Where the family fixes its activation, config classes still write out their default.
         "hidden_act": activations + ["silu"] * bool(family.activation),

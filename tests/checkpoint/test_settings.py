@@ -77,6 +77,8 @@ def test_no_setting_is_ignored(tmp_path, model_type):
         ("mixtral_modelopt", {"swiglu_limit": 0, "swiglu_limits": [None, 0.0], "n_group": None}),
         ("mixtral_modelopt", {"norm_topk_prob": True, "routed_scaling_factor": 1, "n_group": 1}),
         ("mixtral_modelopt", {"use_grouped_topk": False, "n_shared_experts": 0, "top_k": 50}),
+        ("mixtral_modelopt", {"n_group": 4, "topk_group": 4, "activation_function": "swiglu"}),
+        ("mixtral_modelopt", {"n_group": -1, "topk_group": -1}),
         ("gpt_oss_modelopt", {"swiglu_limit": None, "experts_per_token": 3, "hidden_act": "silu"}),
         ("ernie4_5_moe_modelopt", {"moe_use_aux_free": True, "moe_gate_act": "softmax"}),
         ("glm4_moe_modelopt", {"use_grouped_topk": True, "num_expert_group": 4}),
@@ -98,13 +100,16 @@ def test_settings_that_change_nothing_load(cpu, tmp_path, name, changes):
         ("minimax_m2_modelopt", "use_routing_bias", "sigmoid"),
     ],
 )
-def test_a_correction_bias_that_is_turned_off(cpu, tmp_path, name, key, scoring):
+@pytest.mark.parametrize("zeros", [False, True], ids=["absent", "zeros"])
+def test_a_correction_bias_that_is_turned_off(cpu, tmp_path, name, key, scoring, zeros):
     edit((folder := copy_of(name, tmp_path)) / "config.json", **{key: False})
     layer, expected = expected_of(name)
     with pytest.raises(CheckpointError, match=r"correction_bias, which config\.json does not"):
         NVFP4MoE.from_pretrained(folder, layer)
     with altered(folder) as tensors:
-        del tensors[next(name for name in tensors if name.endswith("correction_bias"))]
+        bias = next(name for name in tensors if name.endswith("correction_bias"))
+        blank = np.zeros_like(tensors.pop(bias))
+        tensors |= {bias: blank} if zeros else {}
         router = next(t for name, t in tensors.items() if name.endswith(".gate.weight"))
     ids, _ = reference.route(expected["x"] @ router.astype("f").T, 3, scoring, 0, 1, 1)
     routed, _ = NVFP4MoE.from_pretrained(folder, layer).route(tensor(expected["x"]))
