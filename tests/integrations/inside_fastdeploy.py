@@ -331,8 +331,8 @@ def test_inverted_divisors_are_named(cpu, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "flag", "stop"),
-    [(SPLIT, None, 1), (SPLIT, None, 0.8), ("qwen3_moe_bf16", "nvfp4", 1)],
-    ids=["the end", "a part", "on load"],
+    [(*model, stop) for model in [(SPLIT, None), ("qwen3_moe_bf16", "nvfp4")] for stop in (1, 0.9)],
+    ids=["the end", "a part", "the end, on load", "a part, on load"],
 )
 def test_a_stopped_download_is_named(cpu, tmp_path, name, flag, stop):
     whole_model(name, tmp_path)

@@ -46,10 +46,11 @@ def holds_nvfp4(folder: str | os.PathLike[str]) -> bool:
 
 
 def require_downloaded(folder: str | os.PathLike[str]) -> None:
-    """Refuses a file that ends in the zeros of a stopped download."""
+    """Refuses a 16-bit checkpoint in which a stopped download has left zeros."""
     if shards := find_shards(folder):
-        for names in shards.by_file().values():
-            shards.entry(names[0])
+        for name in shards:
+            if shards.dtype(name) in FLOATS:
+                shards.array(name)
 
 
 class StoredLayer(NamedTuple):

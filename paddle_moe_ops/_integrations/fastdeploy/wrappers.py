@@ -33,6 +33,7 @@ def _read_model_config(original: Function, self: Any) -> None:
         model_config.declare_nvfp4(self, flag)
     elif mix_quant.names_nvfp4(chosen := self.quantization_config or flag):
         mix_quant.require_floats(self.model, chosen)
+        require_downloaded(self.model)
     elif flag.get("quantization") == ON_LOAD:
         require_downloaded(self.model)
     else:
