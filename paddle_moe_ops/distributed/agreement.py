@@ -48,10 +48,11 @@ class Agreement:
 
     def settle(self, key: Hashable, terms: Terms, beside: Tensor) -> None:
         """As `check`, for a call that is not to wait from now on. A capture cannot be checked."""
-        if self._group.nranks > 1:
+        setting = os.environ.get("PADDLE_MOE_OPS_CHECK_RANKS")
+        if self._group.nranks > 1 and setting != "0":
             if not is_capturing(beside):
                 self.check(terms, beside)
-            if _checks_every_call(self._group):
+            if setting == "1" or is_gloo(self._group):  # whose collectives wait anyway
                 return
         self.settled.add(key)
 
@@ -83,8 +84,3 @@ class Agreement:
 
 def is_capturing(beside: Tensor) -> bool:
     return bool(_native.call("is_capturing", {}, beside))
-
-
-def _checks_every_call(group: Group) -> bool:
-    """Gloo's collectives wait for the device anyway."""
-    return is_gloo(group) or os.environ.get("PADDLE_MOE_OPS_CHECK_RANKS") == "1"

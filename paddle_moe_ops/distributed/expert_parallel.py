@@ -89,7 +89,7 @@ class ExpertParallel(RankContext):
                 rank's own tokens.
             topk_ids: int32 or int64 `[..., k]`, among all the layer's experts. Any other id adds
                 nothing.
-            topk_weights: float32 `[..., k]`.
+            topk_weights: float32, bfloat16 or float16 `[..., k]`.
             options: `precision`, `shared_weights` and `weigh_inputs`, as for `fused_moe`.
         """
         try:

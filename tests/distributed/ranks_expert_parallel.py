@@ -141,6 +141,12 @@ def check_disagreements(group):
         for difference in differences[:4]:
             fails(parallel, *difference)
 
+    with (
+        mock.patch.dict(os.environ, PADDLE_MOE_OPS_CHECK_RANKS="0"),
+        mock.patch.object(agreement, "all_gather", side_effect=AssertionError("a host sync")),
+    ):
+        call(ExpertParallel(group, 19))
+
     # As if the backend were a GPU's, on which only the first decode is checked.
     with mock.patch.object(agreement, "is_gloo", return_value=False):
         call(parallel)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import paddle
 import pytest
-from expert_shares import PATTERNS, Layer, assert_same_bits
+from expert_shares import PATTERNS, Batch, Layer, assert_same_bits
 from files import altered, copy_of
 from paddle.distributed.communication.group import Group
 from tensors import HALF_TYPES, captured, dirty_memory, floats, overwrite, rounded, tensor
@@ -90,6 +90,20 @@ def test_biases_and_shared_experts_count_once(device, phase, precision, weigh_in
     outs = run_all(layer, batches, "bfloat16", phase, shared_weights=tensor(gate), **options)
     for out, batch in zip(outs, batches, strict=True):
         layer.check(out, batch, "bfloat16", shared_weights=gate, **options)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("phase", PHASES)
+def test_routing_weights_in_16_bits(device, phase, dtype):
+    class Batch16(Batch):
+        def tensors(self, dtype):
+            return tensor(self.x, dtype), tensor(self.ids), tensor(self.weights, dtype)
+
+    layer = Layer(ranks=2, routed=6, shared=1)
+    given = (layer.batch(rank, "random", 7, 3, dtype) for rank in range(2))
+    batches = [Batch16(x, ids, rounded(weights, dtype)) for x, ids, weights in given]
+    for out, batch in zip(run_all(layer, batches, dtype, phase), batches, strict=True):
+        layer.check(out, batch, dtype)
 
 
 @pytest.mark.parametrize("phase", PHASES)
@@ -238,7 +252,7 @@ def test_a_group_of_one_with_a_strided_batch(cpu, phase):
         ({"topk_ids": np.ones((4, 2), "f")}, TypeError, "topk_ids must be int32 or int64"),
         ({"topk_ids": np.ones((3, 2), "i")}, ValueError, r"topk_ids must have shape \[4, 2\]"),
         ({"topk_ids": np.ones((4, 33), "i")}, ValueError, "topk_ids must have 1 to 32 columns"),
-        ({"topk_weights": np.ones((4, 2), "e")}, TypeError, "topk_weights must be float32"),
+        ({"topk_weights": np.ones((4, 2), "i")}, TypeError, "topk_weights must be .*float32"),
         ({"experts": None}, TypeError, "experts must be of type PackedExperts"),
     ],
 )
