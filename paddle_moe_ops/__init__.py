@@ -5,4 +5,4 @@ builds the native code if it has not been built for this Paddle; importing this 
 not even import Paddle.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
