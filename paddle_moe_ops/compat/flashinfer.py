@@ -93,7 +93,7 @@ def _multiply(
     pack = pack_of(names[0], weight, given)
     refresh(pack, weight, masked_m)
     alpha = pack.ones if alpha is None else alpha
-    return _native.call("multiply_swizzled", {}, *x, *weight, pack.units, alpha, masked_m, out)[0]
+    return _native.call("multiply_swizzled", {}, *x, *weight, pack.tiles, alpha, masked_m, out)[0]
 
 
 def scaled_fp4_grouped_quantize(

@@ -28,7 +28,7 @@ Key = tuple[int, ...]
 
 @dataclass
 class Pack:
-    units: Tensor
+    tiles: Tensor
     ones: Tensor  # the default alpha
     memories: list[Any]  # of the codes and of the scales
     versions: list[int] | None
@@ -68,13 +68,13 @@ def pack_of(name: str, weight: Operand, given: tuple[Tensor, Tensor]) -> Pack:
         pack = _packs.get(key)
         if pack is None or not all(map(_native.Memory.holds, pack.memories, given)):
             _drop_freed()
-            (units,) = _native.call("pack_swizzled", {}, *weight, None, name)
-            ones = paddle.to_tensor(np.ones(units.shape[0], np.float32), place=units.place)
-            pack = _packs[key] = Pack(units, ones, list(map(_native.Memory, given)), versions)
+            (tiles,) = _native.call("pack_swizzled", {}, *weight, None, name)
+            ones = paddle.to_tensor(np.ones(tiles.shape[0], np.float32), place=tiles.place)
+            pack = _packs[key] = Pack(tiles, ones, list(map(_native.Memory, given)), versions)
             for tensor, memory in zip(given, pack.memories, strict=True):
                 weakref.finalize(tensor, _drop_if_last, key, memory).atexit = False
         elif pack.versions != versions:
-            _native.call("pack_swizzled", {}, *weight, pack.units, name)
+            _native.call("pack_swizzled", {}, *weight, pack.tiles, name)
             pack.versions = versions
     return pack
 
@@ -93,7 +93,7 @@ def compare_everything(enabled: bool = True) -> None:
 def refresh(pack: Pack, weight: Operand, masked_m: Tensor) -> None:
     """What `compare_everything` adds to a GEMM, which compares the samples itself."""
     if _compares_everything:
-        _native.call("refresh_swizzled", {}, *weight, pack.units, masked_m)
+        _native.call("refresh_swizzled", {}, *weight, pack.tiles, masked_m)
 
 
 def mark_changed(tensor: Tensor) -> None:
@@ -110,4 +110,4 @@ def mark_changed(tensor: Tensor) -> None:
 
 def packed_bytes() -> int:
     """The memory that all the packs take now, on all devices."""
-    return sum(math.prod(pack.units.shape) for pack in _packs.copy().values())
+    return sum(math.prod(pack.tiles.shape) for pack in _packs.copy().values())

@@ -29,7 +29,7 @@ def sizes_of(experts: Experts) -> tuple[int, int]:
 
 
 def down_of(experts: Experts) -> Tensor:
-    return experts._down._units if isinstance(experts, F.PackedExperts) else experts.weights[-1]
+    return experts._down._tiles if isinstance(experts, F.PackedExperts) else experts.weights[-1]
 
 
 class Dispatcher:

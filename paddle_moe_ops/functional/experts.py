@@ -142,8 +142,8 @@ class PackedExperts:
             raise ValueError("precision 'w4a4' needs experts that were packed with input scales")
         down, scales = self._down, self._gate_up._global_scales
         return (
-            self._gate_up._units,
-            down._units,
+            self._gate_up._tiles,
+            down._tiles,
             scales[0] if len(scales) == 2 else None,
             scales[-1],
             down._global_scales[0],
@@ -162,7 +162,7 @@ class PackedExperts:
         return (
             f"PackedExperts(num_experts={self.num_experts}, num_shared={self.num_shared}, "
             f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
-            f"gated={self.gated}, activation={self.activation!r}, place={self._down._units.place})"
+            f"gated={self.gated}, activation={self.activation!r}, place={self._down._tiles.place})"
         )
 
 

@@ -31,7 +31,7 @@ def _gemm(
     out = _native.call(
         "gemm",
         {**rows, _COUNTS[grouping]: counts, "bias": bias},
-        weight._units,
+        weight._tiles,
         weight._global_scales[0],
         weight._rows,
         weight._k,

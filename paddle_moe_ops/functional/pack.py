@@ -22,7 +22,7 @@ _FIRST_LAYOUT = 1  # that of release 0.1.0, whose pickles hold it and do not say
 class PackedWeight:
     """What `pack_weight` returns. It shares no memory with its source."""
 
-    _units: Tensor
+    _tiles: Tensor
     # One for each matrix that the pack interleaves row by row: a lone weight, or gate and up.
     _global_scales: tuple[Tensor, ...]
     _rows: int  # of one of those matrices
@@ -31,12 +31,12 @@ class PackedWeight:
     @property
     def shape(self) -> list[int]:
         """`[N, K]` or `[E, N, K]`."""
-        return [*self._units.shape[:-3], self._rows, self._k]
+        return [*self._tiles.shape[:-3], self._rows, self._k]
 
     @property
     def nbytes(self) -> int:
         """The memory that it takes."""
-        return math.prod(self._units.shape) + sum(
+        return math.prod(self._tiles.shape) + sum(
             4 * math.prod(s.shape) for s in self._global_scales
         )
 
@@ -46,7 +46,7 @@ class PackedWeight:
 
     def _unpack(self, matrix: int) -> NVFP4Tensor:
         sizes = (self._rows, self._k, len(self._global_scales), matrix)
-        codes, scales = _native.call("unpack", {"units": self._units}, *sizes)
+        codes, scales = _native.call("unpack", {"units": self._tiles}, *sizes)
         return NVFP4Tensor(codes, scales, clone(self._global_scales[matrix]))
 
     def _matrix_write(self, matrix: int, codes: Tensor, scales: Tensor) -> Write:
@@ -54,7 +54,7 @@ class PackedWeight:
         new = NVFP4Tensor(codes, scales, self._global_scales[matrix])
         indices = range(len(self._global_scales))
         matrices = {f"matrix {i}": new if i == matrix else self._unpack(i) for i in indices}
-        return Write(self._units, _pack_units(matrices))
+        return Write(self._tiles, _pack_tiles(matrices))
 
     def _expert_writes(self, indices: list[int], stacks: dict[str, NVFP4Tensor]) -> list[Write]:
         """Replace the experts at `indices`. `stacks` has each interleaved matrix, by its name."""
@@ -69,11 +69,11 @@ class PackedWeight:
         for (name, q), held in zip(stacks.items(), self._global_scales, strict=True):
             require_beside(name, q.codes, held)
             writes.append(Write(held, _global_scale_like(held, name, q), indices))
-        return [*writes, Write(self._units, _pack_units(stacks), indices)]
+        return [*writes, Write(self._tiles, _pack_tiles(stacks), indices)]
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         scales = tuple(map(change, self._global_scales))
-        return replace(self, _units=change(self._units), _global_scales=scales)
+        return replace(self, _tiles=change(self._tiles), _global_scales=scales)
 
     def __getstate__(self) -> dict[str, Any]:
         """The checkpoint layout, which every release can pack."""
@@ -89,10 +89,12 @@ class PackedWeight:
                 "these weights were pickled by paddle_moe_ops 0.1.0, in a layout that has changed: "
                 "unpack them with that release, and pack them again"
             )
+        else:
+            state["_tiles"] = state.pop("_units")  # that release's name
         vars(self).update(state)
 
     def __repr__(self) -> str:
-        return f"PackedWeight(shape={self.shape}, place={self._units.place})"
+        return f"PackedWeight(shape={self.shape}, place={self._tiles.place})"
 
 
 def _global_scale_like(held: Tensor, name: str, q: NVFP4Tensor) -> Tensor:
@@ -111,7 +113,7 @@ def _global_scale_like(held: Tensor, name: str, q: NVFP4Tensor) -> Tensor:
     return upload(scales.copy(), held.place)
 
 
-def _pack_units(matrices: dict[str, NVFP4Tensor]) -> Tensor:
+def _pack_tiles(matrices: dict[str, NVFP4Tensor]) -> Tensor:
     """Interleaves the rows of one or two matrices. Their names are for messages."""
     even, *odd = matrices.values()
     odd_tensors = (odd[0].codes, odd[0].scales) if odd else (None, None)
@@ -120,9 +122,9 @@ def _pack_units(matrices: dict[str, NVFP4Tensor]) -> Tensor:
 
 
 def _pack(**matrices: NVFP4Tensor) -> PackedWeight:
-    units = _pack_units(matrices)
+    tiles = _pack_tiles(matrices)
     rows, k = next(iter(matrices.values())).shape[-2:]
-    return PackedWeight(units, tuple(clone(q.global_scale) for q in matrices.values()), rows, k)
+    return PackedWeight(tiles, tuple(clone(q.global_scale) for q in matrices.values()), rows, k)
 
 
 def pack_weight(q: NVFP4Tensor) -> PackedWeight:

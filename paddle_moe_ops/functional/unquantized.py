@@ -79,7 +79,10 @@ def float_moe(
     expert_offset: int = 0,
     weigh_inputs: bool = False,
 ) -> Tensor:
-    """As `fused_moe`. With a single expert, the ids may be None, and then the weights too."""
+    """As `fused_moe`. With a single expert, the ids may be None, and then the weights too.
+
+    Weights without ids allow neither `weigh_inputs` nor a down bias.
+    """
     return _native.call(
         "float_moe",
         {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights},

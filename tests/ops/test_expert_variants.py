@@ -22,7 +22,7 @@ from paddle_moe_ops import functional as F
 
 EACH_KERNEL = True
 
-EXPERTS, HIDDEN, INTERMEDIATE = 6, 336, 208  # both end inside a unit and a panel
+EXPERTS, HIDDEN, INTERMEDIATE = 6, 336, 208  # both end inside a k-tile and an n-tile
 # Limits near 1 clamp many values. Both GELUs differ by too little for 16 bits: see below.
 VARIANTS = {
     "silu": {},

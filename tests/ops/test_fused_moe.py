@@ -31,10 +31,10 @@ def check_random(tokens, experts, top_k, hidden, intermediate, dtype="bfloat16",
         (1, 1, 1, 16, 16),  # nearly all padding
         (1, 8, 8, 2048, 768),  # a Qwen3-30B token: fewer tiles than multiprocessors
         (3, 4, 2, 7168, 256),  # long k, then short k
-        (29, 2, 2, 8192, 128),  # k is split, with tiles of several octets
+        (29, 2, 2, 8192, 128),  # k is split, with tiles of several n8s
         (2, 2, 2, 256, 4096),  # the second GEMM's k is split
         (70, 3, 2, 16384, 48),
-        (37, 36, 6, 192, 96),  # odd numbers of panels and units
+        (37, 36, 6, 192, 96),  # odd numbers of n-tiles and k-tiles
         (300, 5, 2, 2880, 352),
         (2500, 16, 4, 320, 192),  # many tiles for each expert, and several blocks sorting
         (40, 1024, 32, 32, 16),  # the limits
@@ -144,7 +144,7 @@ def test_expert_offset_and_shared_experts(device, tokens, shared):
 @pytest.mark.parametrize("tokens", [5, 200])
 def test_nan_stays_in_its_row_and_bits_repeat(device, tokens):
     rng = np.random.default_rng(0)
-    experts = pack(random_experts(rng, 3, 1040, 80))  # rows end inside a unit
+    experts = pack(random_experts(rng, 3, 1040, 80))  # rows end inside a k-tile
     routing = [tensor(array) for array in random_routing(rng, tokens, 3, 2)]
     x = rng.normal(size=(tokens, 1040))
     clean = floats(F.fused_moe(tensor(x, "bfloat16"), experts, *routing))

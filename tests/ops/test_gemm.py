@@ -28,10 +28,10 @@ EACH_KERNEL = True
 CASES = [
     ([1], 16, 16),  # nearly all padding
     ([0, 5, 0, 0, 130, 0], 208, 336),  # empty groups first, last and in a row
-    ([1, 5, 33, 130, 300, 0, 1000], 144, 80),  # every kind of tile; rows end inside a unit
-    ([3, 0, 16], 128, 7168),  # so few panels that k is split
+    ([1, 5, 33, 130, 300, 0, 1000], 144, 80),  # all kinds of tile; rows end inside a k-tile
+    ([3, 0, 16], 128, 7168),  # so few n-tiles that k is split
     ([40, 29], 256, 8208),  # and with wider tiles
-    ([2, 9], 7184, 48),  # many panels, less than a unit of k
+    ([2, 9], 7184, 48),  # many n-tiles, less than one k-tile
     ([256] * 4, 640, 512),  # whole tiles only
     ([0, 1, 2, 9] * 256, 32, 32),  # the limit of groups
 ]
