@@ -82,7 +82,7 @@ def run_of_another_layout(tmp_path_factory):
     paddle.jit.save(block, str(tmp_path / "model"), input_spec=specs(1))
     program = json.loads((tmp_path / "model.json").read_text())
     operators = program["program"]["regions"][0]["blocks"][0]["ops"]
-    (moe,) = (op for op in operators if op["#"].endswith("moe_ops_fused_moe"))
+    (moe,) = (op for op in operators if op["#"].endswith("moe_ops_fused_moe_v2"))
     (layout,) = (attribute["AT"] for attribute in moe["A"] if attribute["N"] == "layout")
     layout["D"] += 1
     (tmp_path / "model.json").write_text(json.dumps(program))
