@@ -10,7 +10,7 @@ import pytest
 import reference
 from files import CHECKPOINTS, expected_of
 from paddle.distributed.communication.group import Group
-from tensors import DATA, W4A4_TOLERANCE, assert_close, floats, pack, rounded, tensor
+from tensors import DATA, GPU, W4A4_TOLERANCE, assert_close, floats, pack, rounded, tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops import functional as F
@@ -19,6 +19,17 @@ from paddle_moe_ops.nn import NVFP4Experts, NVFP4Linear, NVFP4MoE
 pytestmark = pytest.mark.skipif(paddle.__version__ < "3", reason="2.6 cannot pickle a tensor")
 
 X = rounded(np.random.default_rng(0).normal(size=(5, 32)), "bfloat16")
+
+
+@pytest.fixture(autouse=True)
+def places_of_the_cudart_plugin(monkeypatch):
+    """Paddle unpickles a tensor by the name of its place, in which it turns "cuda" into "gpu"."""
+    if GPU and GPU.startswith("cudart"):
+        creation, plugin = paddle.tensor.creation, paddle.CustomPlace("cudart", 0)
+        named = creation._get_paddle_place
+        monkeypatch.setattr(
+            creation, "_get_paddle_place", lambda p: plugin if "rt:" in str(p) else named(p)
+        )
 
 
 def modules_in(stored):

@@ -82,7 +82,7 @@ def test_a_qkv_projection(gpu, neighbour):
 
 def test_a_decode_step(gpu, neighbour):
     rng = np.random.default_rng(0)
-    experts = pack(random_experts(rng, 16, 2560, 768))
+    experts = pack(random_experts(rng, 64, 2560, 768))
     x = tensor(rng.standard_normal((8, 2560), "f"), "bfloat16")
-    ids, weights = map(tensor, random_routing(rng, 8, 16, 6))
+    ids, weights = map(tensor, random_routing(rng, 8, 64, 6))
     assert stale_share(neighbour, lambda: F.fused_moe(x, experts, ids, weights)) == 0
