@@ -371,7 +371,7 @@ struct Library {
       if (!function) throw std::runtime_error(dlerror());
     };
     find(pack, "_ZN3moe4cuda4packERKNS_12RepackParamsEPyNS0_6StreamE");
-    find(workspace_bytes, "_ZN3moe4cuda23fused_moe_workspace_bytesERKNS_9MoeParamsE");
+    find(workspace_bytes, "_ZN3moe4cuda25fused_moe_workspace_bytesERKNS_9MoeParamsE");
     find(fused_moe, "_ZN3moe4cuda9fused_moeERKNS_9MoeParamsEPvNS0_6StreamE");
   }
 };
