@@ -242,13 +242,16 @@ void run_core(DType dtype) {
 }
 
 // With these sizes an H100 takes each of the three block shapes, with a split k and without.
-void run_split_k(DType dtype) {
+void run_dense(DType dtype) {
   const bool extras = dtype == DType::kFloat16;
   run("shared MLP", grouped_moe, dtype, dtype, Groups::kDense, {21}, 21, 1040, extras);
   run("router, small blocks", router, dtype, dtype, 300, 132, 2064);
   if (!kOnGpu || extras) return;
-  run("router, medium blocks", router, dtype, dtype, 2001, 260, 1040);
-  run("router, large blocks", router, dtype, dtype, 8100, 132, 7184);
+  run("router, medium blocks", router, dtype, dtype, 501, 132, 7184);
+  run("shared MLP, large blocks", grouped_moe, dtype, dtype, Groups::kDense, {6001}, 6001, 1040,
+      extras);
+  run("router, multicast", router, dtype, dtype, 701, 12, 1040);
+  run("router, multicast to two consumers", router, dtype, dtype, 4100, 260, 1040);
 }
 
 void run_others(DType dtype) {
@@ -278,7 +281,7 @@ void run_all(bool core_only, bool with_full_groups) {
   if (with_full_groups)
     run("full masked GEMM", product, dtypes[0], kNvfp4, Groups::kMasked, {kRoom, kRoom}, kRoom,
         256);
-  for (const DType dtype : dtypes) run_split_k(dtype);
+  for (const DType dtype : dtypes) run_dense(dtype);
   for (const char* kernel : {"prefill", "decode"}) {
     if (kOnGpu) std::printf("the %s kernel:\n", kernel);
     setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel, 1);

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cuda/kernels/heuristics.h"
+#include "cuda/kernels/multicast_heuristics.h"
 #include "cuda/kernels/split_k_heuristics.h"
 #include "cuda/ops/fused_moe.h"
 
@@ -190,6 +191,16 @@ void every_split_k_config_fits(const Gpu& gpu) {
   }
 }
 
+void every_multicast_config_fits(const Gpu& gpu) {
+  for (int i = 0; i < 2000; ++i) {
+    const int rows = between(1, 1 << between(0, 30)), n = 4 * between(1, kMaxExperts / 4);
+    const MulticastConfig c = multicast_config(rows, n, gpu);
+    assert(c.shared_bytes <= gpu.shared_bytes && c.stages >= 2 && c.stages <= kMaxMulticastStages);
+    assert(c.token_tiles == ceil_div(rows, c.tile_tokens) && c.blocks() < int64_t{1} << 31);
+    assert(c.n_tiles * c.tile_n >= n && c.n_tiles % kMulticastBlocks == 0);
+  }
+}
+
 int main() {
   divisors_are_exact();
   tiles_cover_a_group_in_whole_steps();
@@ -203,6 +214,7 @@ int main() {
   every_config_fits(kKernels<DecodeNvfp4Sm90, PrefillNvfp4Sm90>, Weights::kNvfp4, kH200);
   every_config_fits(kKernels<DecodeFloat16Sm90, PrefillFloat16Sm90>, Weights::kFloat, kH200);
   every_split_k_config_fits(kH200);
+  every_multicast_config_fits(kH200);
   for (const Architecture& a : kMmaSyncArchitectures) {
     const Gpu gpu{between(20, kMaxMultiprocessors), a.shared_bytes, 8, false, a.has_pdl};
     every_config_fits(kKernels<DecodeNvfp4Sm80, PrefillNvfp4Sm80>, Weights::kNvfp4, gpu);

@@ -4,7 +4,7 @@ import pytest
 import reference
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tensors import DATA, HALF_TYPES, relative_error, rounded, tensor
+from tensors import DATA, HALF_TYPES, dirty_memory, relative_error, rounded, tensor
 
 from paddle_moe_ops import functional as F
 
@@ -133,11 +133,15 @@ def test_logits_are_float32(device, x_dtype, weight_dtype, tokens, experts, hidd
     assert relative_error(biased.numpy(), x.astype(np.float64) @ weight.T + bias) < 5e-6
 
 
-# On Hopper these take each of the split-K kernel's block shapes. Tokens, experts and k all end
-# inside a tile.
+# On Hopper these take the split-K kernel's shapes, and each tile of the multicast kernel. Tokens,
+# experts and k all end inside a tile.
 @pytest.mark.parametrize(
     ("tokens", "experts", "hidden"),
-    [(131, 132, 7184), (300, 36, 2064), (2001, 260, 1040), (6001, 260, 1040), (8100, 132, 7184)],
+    [
+        *[(131, 132, 7184), (300, 36, 2064), (501, 132, 7184)],
+        *[(37, 388, 1040), (2001, 36, 80), (2001, 132, 2064), (2001, 260, 1040)],
+        *[(6001, 12, 1040), (6001, 100, 1040), (9001, 388, 1040)],
+    ],
 )
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_logits_of_long_batches(gpu, dtype, tokens, experts, hidden):
@@ -145,6 +149,7 @@ def test_logits_of_long_batches(gpu, dtype, tokens, experts, hidden):
     x, weight = (rounded(rng.standard_normal((n, hidden), "f"), dtype) for n in (tokens, experts))
     bias = rng.standard_normal(experts, "f")
     inputs = tensor(x, dtype), tensor(weight, dtype), tensor(bias)
+    dirty_memory()
     logits = F.router_logits(*inputs).numpy()
     np.testing.assert_allclose(logits, x @ weight.T + bias, atol=1e-4 * hidden**0.5)
     np.testing.assert_array_equal(F.router_logits(*inputs).numpy(), logits)

@@ -73,6 +73,13 @@ def test_linear(device, dtype, weight_type, rows):
     assert_close(out, x @ weight.T, dtype)
 
 
+def test_the_largest_blocks_of_split_k_cut_a_long_k(gpu):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 4100, 7184), normal(rng, 400, 7184)
+    out = float_linear(tensor(x, "bfloat16"), tensor(weight, "bfloat16"))
+    assert_close(out, x @ weight.T, "bfloat16")
+
+
 @pytest.mark.parametrize("weight_type", ["float16", "float32"])
 def test_weights_are_not_rounded_to_the_activations(device, weight_type):
     step = {"float16": 2.0**-10, "float32": 2.0**-18}[weight_type]
@@ -107,7 +114,7 @@ def test_a_single_expert_needs_no_ids(device, tokens):
         assert_close(out, expected(x, ids, meant), "bfloat16")
 
 
-@pytest.mark.parametrize("tokens", [1, 21, 150, 1100, 5000])
+@pytest.mark.parametrize("tokens", [1, 21, 150, 1100, 2001, 5000])
 @each_kind_of_expert
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_a_shared_mlp(gpu, dtype, options, tokens):

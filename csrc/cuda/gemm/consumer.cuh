@@ -70,7 +70,7 @@ class Consumer {
       if (!reduce(index, work, sums)) return;
       float scales[4];
       row_scales.get(scales);
-      store_results<typename Traits::Out>(gemm, work.tile, n_tile, scales, sums);
+      store_results<Traits>(gemm, work.tile, n_tile, scales, sums);
     }
     if (n_tile - index_ < end) skip(k_tiles);
   }

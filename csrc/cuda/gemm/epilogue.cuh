@@ -129,10 +129,11 @@ MOE_DEVICE void store_general(const Gemm& gemm, const TokenTile& tile, int n_til
   }
 }
 
-template <typename Out, typename W>
+template <typename Traits, typename W>
 MOE_DEVICE void store_results(const Gemm& gemm, const TokenTile& tile, int n_tile,
                               const float (&scales)[4], Accumulators<W>& sums) {
-  bool plain = gemm.plain;
+  using Out = typename Traits::Out;
+  bool plain = Traits::kPlainOnly || gemm.plain;
   if constexpr (std::is_same_v<Out, f16>)
     if (plain && gemm.overflow_offset) plain = !any_overflows_float16(tile.tokens, scales, sums);
   if (!plain)

@@ -16,7 +16,7 @@ namespace moe::cuda {
 template <typename Traits, typename W>
 MOE_DEVICE void issue_wgmmas(const Fragments<uint32_t>& a, const typename Traits::Stage& stage,
                              int slice, Accumulators<W>& sums) {
-  const uint32_t tokens = ptx::shared_address(stage.tokens[slice / 2]) / 16 & 0x3FFF;
+  const uint32_t tokens = wgmma::start_of(stage.tokens[slice / 2]);
   wgmma::fence();
 #pragma unroll
   for (int step = 0; step < 2; ++step)

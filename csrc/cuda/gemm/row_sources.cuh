@@ -37,23 +37,22 @@ MOE_DEVICE void fill_by_cp_async(Pipeline<Traits>& pipeline, PipelineState& at, 
   if constexpr (Traits::kProxyFence == ProxyFence::kByProducer) {
     // One fence serves half a ring of stages. Consumers take the stages in order, so only the first
     // of such a batch is held back until the copies have landed and been fenced.
+    static_assert(Traits::kStageKTiles == 1);
     PipelineState held = at;
-    int left = 0;
-    const auto publish = [&] {
-      ptx::cp_async_wait_all();
-      ptx::fence_proxy_async_shared();
-      pipeline.full.arrive(held);
-    };
+    int batch = 0, left = uniform(span.k_tiles * ceil_div(span.end_n_tile - span.first_n_tile,
+                                                          Traits::kConsumers));
     for_each_stage<Traits>(at, span, [&](int k_tile) {
       pipeline.empty.acquire(at);
       copy(ptx::shared_address(pipeline.stages[at.index].tokens), k_tile);
-      if (left == 0)
-        held = at, left = at.size / 2;
+      if (batch == 0)
+        held = at, batch = min(at.size / 2, left), left -= batch;
       else
         pipeline.full.arrive(at);
-      if (--left == 0) publish();
+      if (--batch > 0) return;
+      ptx::cp_async_wait_all();
+      ptx::fence_proxy_async_shared();
+      pipeline.full.arrive(held);
     });
-    if (left > 0) publish();
   } else {
     for_each_stage<Traits>(at, span, [&](int k_tile) {
       pipeline.empty.acquire(at);
@@ -95,13 +94,14 @@ MOE_DEVICE void load_gathered(Pipeline<Traits>& pipeline, PipelineState& at, con
 #pragma unroll
   for (int n8 = 0; n8 < Traits::kTileTokens / kN8; ++n8)
     rows[n8] = n8 * kN8 < left ? row_of(first_token + n8 * kN8) : 0;
-  with_width<Traits>(work.tile.tokens, [&](auto width) {
+  const auto fill = [&](auto width, int n8s) MOE_LAMBDA {
     using W = decltype(width);
     fill_by_cp_async(pipeline, at, work.span, [&](uint32_t tokens, int k_tile) {
       const uint32_t offset = k_tile * kRowBytes + chunk * 16;
       const char* const from = static_cast<const char*>(gemm.in) + offset;
 #pragma unroll
       for (int n8 = 0; n8 < W::kN8s; ++n8) {
+        if (n8 > 0 && n8 >= n8s) break;
         const char* const row = ptx::row_at(from, rows[n8], pitch);
 #pragma unroll
         for (int i = 0; i < Traits::kStageKTiles; ++i)
@@ -111,7 +111,13 @@ MOE_DEVICE void load_gathered(Pipeline<Traits>& pipeline, PipelineState& at, con
                               row + i * kRowBytes, offset + i * kRowBytes >= pitch);
       }
     });
-  });
+  };
+  // A short kernel waits for its code to arrive from memory, so one compact loop serves all widths.
+  // A long one has no issue slots to spare, and takes a loop for each.
+  if constexpr (Traits::kMainloop == Mainloop::kWgmma)
+    fill(Width<Traits::kTileTokens / kN8, 0>(), uniform(ceil_div(work.tile.tokens, kN8)));
+  else
+    with_width<Traits>(work.tile.tokens, [&](auto width) { fill(width, width.kN8s); });
 }
 
 constexpr int kBoxTokens = 32;

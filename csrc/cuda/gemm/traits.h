@@ -49,6 +49,7 @@ struct KernelTraits : Shape {
                                             : kLoop == Mainloop::kWgmmaStaggered
                                                 ? ProxyFence::kByConsumer
                                                 : ProxyFence::kNone;
+  static constexpr bool kPlainOnly = false;  // it has an epilogue only for Gemm::plain
   static_assert(sizeof(In) * kTileK == kRowBytes);
 
   struct Stage {

@@ -36,6 +36,15 @@ struct SplitKConfig {
   int64_t blocks() const { return int64_t{token_tiles} * passes * splits; }
 };
 
+// Of the multicast kernel. Its grid is [token tiles][n-tiles], and neighbours are a cluster.
+struct MulticastConfig {
+  int tile_tokens, tile_n;
+  int token_tiles, n_tiles;  // the last n-tile may only fill its cluster
+  int stages, shared_bytes;
+
+  int64_t blocks() const { return int64_t{token_tiles} * n_tiles; }
+};
+
 inline std::ostream& operator<<(std::ostream& out, const Config& c) {
   return out << "groups=" << c.groups.size << " tile_tokens=" << c.costs.tile_tokens
              << " passes=" << c.tilings[0].passes << '+' << c.tilings[1].passes
@@ -49,6 +58,12 @@ inline std::ostream& operator<<(std::ostream& out, const Config& c) {
 inline std::ostream& operator<<(std::ostream& out, const SplitKConfig& c) {
   return out << "consumers=" << c.consumers << " tile_tokens=" << c.tile_tokens
              << " token_tiles=" << c.token_tiles << " passes=" << c.passes << " splits=" << c.splits
+             << " stages=" << c.stages << " shared_bytes=" << c.shared_bytes;
+}
+
+inline std::ostream& operator<<(std::ostream& out, const MulticastConfig& c) {
+  return out << "tile_tokens=" << c.tile_tokens << " tile_n=" << c.tile_n
+             << " token_tiles=" << c.token_tiles << " n_tiles=" << c.n_tiles
              << " stages=" << c.stages << " shared_bytes=" << c.shared_bytes;
 }
 

@@ -1,5 +1,5 @@
 // Chooses the kernels. The decode kernel does everything itself. The prefill kernel runs between a
-// planner and, for an MoE, the finalize. The split-K kernel takes one launch for each GEMM.
+// planner and, for an MoE, the finalize. The split-K and multicast kernels take one GEMM each.
 #include <cstdlib>
 #include <iostream>
 #include <optional>
@@ -8,6 +8,7 @@
 
 #include "cuda/kernels/heuristics.h"
 #include "cuda/kernels/launch.h"
+#include "cuda/kernels/multicast_heuristics.h"
 #include "cuda/kernels/params.cuh"
 #include "cuda/kernels/split_k_heuristics.h"
 #include "cuda/moe/finalize.cuh"
@@ -44,8 +45,9 @@ __global__ void __launch_bounds__(kSortThreads, 1)
 }
 
 // The prefill kernel lets this one start only after the planner has ended, so the slots are known.
+// Its bounds leave a thread 64 registers: with fewer, ptxas would not keep all its loads in flight.
 template <typename T>
-__global__ void __launch_bounds__(kFinalizeWarps* kWarpSize)
+__global__ void __launch_bounds__(kFinalizeWarps* kWarpSize, 8)
     finalize_kernel(const __grid_constant__ KernelParams p) {
   const Routing& routing = p.problem.routing;
   const int warps = p.config.routing.finalize_warps;
@@ -120,10 +122,23 @@ void launch_dense(const Launcher& on, const Gemm& gemm, int rows, bool next_is_o
   launch(on, gemm, rows, config, next_is_ours);
 }
 
+template <typename In>
+void launch_router(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours) {
+  if (!prefers_multicast(gemm, rows, on.gpu()))
+    return launch_dense<In, float>(on, gemm, rows, next_is_ours);
+  const MulticastConfig config = multicast_config(rows, gemm.weights.n, on.gpu());
+  print_if_asked("multicast", config);
+  launch_multicast<In>(on, gemm, rows, config, next_is_ours);
+}
+
 template <typename T>
 void launch_nvfp4(const Launcher& on, const Problem& problem, const Workspace& workspace) {
-  on.gpu().hopper ? launch_pair<DecodeNvfp4Sm90<T>, PrefillNvfp4Sm90<T>>(on, problem, workspace)
-                  : launch_pair<DecodeNvfp4Sm80<T>, PrefillNvfp4Sm80<T>>(on, problem, workspace);
+  if (!on.gpu().hopper)
+    return launch_pair<DecodeNvfp4Sm80<T>, PrefillNvfp4Sm80<T>>(on, problem, workspace);
+  if constexpr (kIsBf16<T>)  // float16 needs the general epilogue for a result that overflows
+    if (problem.is_plain())
+      return launch_pair<DecodeNvfp4PlainSm90, PrefillNvfp4Sm90<T>>(on, problem, workspace);
+  launch_pair<DecodeNvfp4Sm90<T>, PrefillNvfp4Sm90<T>>(on, problem, workspace);
 }
 
 template <typename T>
@@ -160,8 +175,8 @@ void launch(const Launcher& on, const Problem& problem, const Workspace& workspa
 }
 
 void launch_to_float32(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours) {
-  gemm.weights.dtype == DType::kBFloat16 ? launch_dense<bf16, float>(on, gemm, rows, next_is_ours)
-                                         : launch_dense<f16, float>(on, gemm, rows, next_is_ours);
+  gemm.weights.dtype == DType::kBFloat16 ? launch_router<bf16>(on, gemm, rows, next_is_ours)
+                                         : launch_router<f16>(on, gemm, rows, next_is_ours);
 }
 
 }  // namespace moe::cuda

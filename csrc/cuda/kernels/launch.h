@@ -10,7 +10,8 @@ namespace moe::cuda {
 void launch(const Launcher& on, const Problem& problem, const Workspace& workspace);
 
 // A dense GEMM with float32 results. Its weights have the input's 16-bit type, and a multiple of 4
-// rows. If `next_is_ours`, the next kernel in the stream may start before this one ends.
+// rows, and its bias is float32. If `next_is_ours`, the next kernel in the stream may start before
+// this one ends.
 void launch_to_float32(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours);
 
 }  // namespace moe::cuda

@@ -33,5 +33,8 @@ void launch_prefill(const Launcher& on, const KernelParams& p);
 template <typename Traits>
 void launch_split_k(const Launcher& on, const Gemm& gemm, int rows, const SplitKConfig& config,
                     bool next_is_ours);
+template <typename In>
+void launch_multicast(const Launcher& on, const Gemm& gemm, int rows, const MulticastConfig& config,
+                      bool next_is_ours);
 
 }  // namespace moe::cuda

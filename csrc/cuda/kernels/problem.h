@@ -15,6 +15,8 @@ struct Problem {
   int num_gemms;
   Gemm gemms[kMaxGemms];  // their weights have one format
 
+  bool is_plain() const { return gemms[0].plain && gemms[num_gemms - 1].plain; }
+
   // The most rows that the GEMMs can have.
   int64_t max_slots() const {
     return routing.tokens ? int64_t{routing.tokens} * routing.routes.fan_out()

@@ -1,5 +1,5 @@
-// The kernel for a dense GEMM that is too small to fill the GPU with whole passes: a router, or a
-// shared expert on a short batch. It needs no planner and no workspace.
+// The kernel for a dense GEMM that is too small to fill the GPU with whole passes: a router or a
+// shared expert, on a short batch. It needs no planner and no counters.
 //
 // A block takes one work tile. The blocks of a cluster split k among them, and then share the
 // reduction and the epilogue. The reduction's buffer is the memory of the stages.
@@ -51,7 +51,6 @@ class SplitKBlock {
               k_end = (split_ + 1) * gemm_.k_tiles / splits_;
     work_.tile = {0, first_token, min(c.tile_tokens, p.rows - first_token), c.token_tiles};
     work_.span = {n_tile, min(n_tile + Traits::kConsumers, gemm_.n_tiles), k_tile, k_end - k_tile};
-    rotation_ = cluster / passes % (k_end - k_tile);
   }
 
   MOE_DEVICE void run() {
@@ -81,28 +80,13 @@ class SplitKBlock {
 
   MOE_DEVICE bool is_split() const { return Traits::kHopper && splits_ > 1; }
 
-  // Token tiles start at different k, and wrap around. In step, all blocks would ask L2 for the
-  // same few lines of weights at once, and wait for the slices that hold them.
-  template <typename Load>
-  MOE_DEVICE void in_rotated_order(Load load) const {
-    WorkTile part = work_;
-    part.span.first_k_tile += rotation_, part.span.k_tiles -= rotation_;
-#pragma unroll 1
-    for (int parts = rotation_ ? 2 : 1; parts > 0; --parts) {
-      load(part);
-      part.span.first_k_tile = work_.span.first_k_tile, part.span.k_tiles = rotation_;
-    }
-  }
-
   MOE_DEVICE void produce(int role) {
     if (role == 1) {
-      WeightProducer<Traits> producer(pipeline_, p_.config.stages);
-      in_rotated_order(
-          [&](const WorkTile& part) { producer.load(gemm_, p_.weights, part, 0, [](int) {}); });
+      WeightProducer<Traits>(pipeline_, p_.config.stages)
+          .load(gemm_, p_.weights, work_, 0, [](int) {});
     } else if (role > 1) {
       PipelineState at{p_.config.stages};
-      in_rotated_order(
-          [&](const WorkTile& part) { load_contiguous(pipeline_, at, gemm_, part, p_.tokens); });
+      load_contiguous(pipeline_, at, gemm_, work_, p_.tokens);
     }
     ptx::cp_async_wait_all();
     __syncwarp();
@@ -177,7 +161,6 @@ class SplitKBlock {
   Pipeline<Traits>& pipeline_;
   const uint32_t splits_, split_;
   WorkTile work_{};
-  int rotation_;  // in k-tiles
 };
 
 template <typename Traits>

@@ -17,6 +17,11 @@ template <typename T>
 struct DecodeNvfp4Sm90 : KernelTraits<T, T, Nvfp4Format, Mainloop::kWgmma, BlockShape<4, 1, 64, 8>> {
   static constexpr int kCosts[] = {25, 22, 3};
 };
+// The most common call, without the general epilogue. That would lie between the pieces of code
+// which it runs, and each piece that is fetched apart costs a trip to memory.
+struct DecodeNvfp4PlainSm90 : DecodeNvfp4Sm90<bf16> {
+  static constexpr bool kPlainOnly = true;
+};
 template <typename T>
 struct PrefillNvfp4Sm90 : KernelTraits<T, T, Nvfp4Format, Mainloop::kWgmmaStaggered, BlockShape<2, 2, 152, 8>> {
   static constexpr int kCosts[] = {42, 10, 4};
@@ -105,6 +110,9 @@ struct KernelPair {
 
 // Shared memory before the stages. Each kernel checks its figure against its struct.
 constexpr int kDecodeFixedBytes = 15 << 10, kPrefillFixedBytes = 2 << 10,
-              kSplitKFixedBytes = 2 << 10;
+              kSplitKFixedBytes = 2 << 10, kMulticastFixedBytes = 1 << 10;
+
+// A cluster of more than two blocks would leave multiprocessors of each GPC idle.
+constexpr int kMulticastBlocks = 2, kMaxMulticastStages = 13;
 
 }  // namespace moe::cuda

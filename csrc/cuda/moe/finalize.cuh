@@ -46,20 +46,16 @@ class Finalize {
       const int column = strip * kStripColumns + lane_id() * kFinalizeColumns;
       const bool inside = column < hidden;
       const int64_t at = token * hidden + column;
-      uint4 shared{};
-      float shared_weight = 0;
-      if (routing.shared_output) {
-        if (inside)
-          shared = __ldcs(
-              reinterpret_cast<const uint4*>(static_cast<const T*>(routing.shared_output) + at));
-        shared_weight = routing.routes.shared_weight(token);
-      }
+      Sums shared;
+      if (routing.shared_output && inside)
+        shared.add<T>(routing.routes.shared_weight(token),
+                      __ldcs(reinterpret_cast<const uint4*>(
+                          static_cast<const T*>(routing.shared_output) + at)));
       const char* const products = static_cast<const char*>(down.out) + column * sizeof(T);
-      Sums sums = sum_products<T, kPoll>(routing, down, products, inside);
+      Sums sums = add_products<T, kPoll>(shared, routing, down, products, inside);
       if constexpr (std::is_same_v<T, f16>)
         if (__any_sync(kAllLanes, !sums.is_finite()))
-          sums = sum_with_overflows(routing, down, products, inside);
-      if (routing.shared_output) sums.add<T>(shared_weight, shared);
+          sums = add_with_overflows(shared, routing, down, products, inside);
       if (inside) *reinterpret_cast<uint4*>(static_cast<T*>(routing.out) + at) = sums.rounded<T>();
     }
   }
@@ -103,10 +99,9 @@ class Finalize {
   }
 
   template <typename T, bool kPoll>
-  MOE_DEVICE Sums sum_products(const Routing& routing, const Gemm& down, const char* products,
-                               bool inside) const {
+  MOE_DEVICE Sums add_products(Sums sums, const Routing& routing, const Gemm& down,
+                               const char* products, bool inside) const {
     constexpr int kInFlight = 8;
-    Sums sums;
 #pragma unroll 1
     for (int first = 0; first < routing.routes.fan_out(); first += kInFlight) {
       uint4 loaded[kInFlight];
@@ -127,10 +122,9 @@ class Finalize {
   }
 
   // The same again, where an infinite product stands for one that store_overflow has scaled down.
-  MOE_DEVICE Sums sum_with_overflows(const Routing& routing, const Gemm& down, const char* products,
-                                     bool inside) const {
+  MOE_DEVICE Sums add_with_overflows(Sums sums, const Routing& routing, const Gemm& down,
+                                     const char* products, bool inside) const {
     __threadfence();  // pairs with store_overflow's: the infinities have been seen
-    Sums sums;
 #pragma unroll 1
     for (int choice = 0; choice < routing.routes.fan_out(); ++choice) {
       const int row = slot(choice, 0);

@@ -1,7 +1,7 @@
 // The router's GEMM, with exact products and float32 results: x [T, H] times weight [E, H]^T.
 //
-// The split-K kernel takes it where it can. The direct kernel here takes weights of another type,
-// and small problems, for which a pipeline's start costs more than it saves. Its block owns one
+// The GEMM core takes it where it can. The direct kernel here takes weights of another type, and
+// small problems, for which a pipeline's start costs more than it saves. Its block owns one
 // tile of the result and its warps take turns along k, loading fragments straight from global
 // memory. A sum does not care in which order k comes, so each thread loads eight neighbours and
 // both operands use them alike.

@@ -42,6 +42,17 @@ MOE_DEVICE void tma_load_2d(void* to, const void* map, int column, int row, MBar
       : "memory");
 }
 
+// The same, into every block of the cluster that has a bit in `blocks`. Each gets the box at its
+// own `to`, and counts it on its own `done`.
+MOE_DEVICE void tma_multicast_2d(void* to, const void* map, int column, int row, MBarrier& done,
+                                 uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(map), "r"(column), "r"(row), "r"(done.address()), "h"(blocks)
+      : "memory");
+}
+
 MOE_DEVICE void tma_load_4d(void* to, const void* map, int4 at, MBarrier& done, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -79,6 +90,13 @@ MOE_DEVICE uint32_t peer_address(uint32_t local, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(local), "r"(rank));
   return address;
+}
+
+// Arrives at the same barrier of a block in the cluster, which may be this one.
+MOE_DEVICE void arrive_at_peer(MBarrier& barrier, int rank) {
+  asm volatile(
+      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(barrier.address(), rank))
+      : "memory");
 }
 
 // Writes to another block's shared memory, and completes 16 bytes on that block's barrier.

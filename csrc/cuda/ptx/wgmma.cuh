@@ -1,4 +1,4 @@
-// wgmma with A in registers, for every width of B from 8 to 160 tokens.
+// wgmma with A in registers, for every width of B from 8 to 160, and with A in shared memory.
 #pragma once
 
 #include "cuda/ptx/warp.cuh"
@@ -17,8 +17,11 @@ MOE_DEVICE void wait() {
 // The compiler does not know that wait() writes the accumulators. This keeps their uses after it.
 MOE_DEVICE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
 
-// Describes B: rows of 128 bytes along k, with the 128-byte swizzle, 1024 bytes for each 8 rows.
-// `start` is a shared-memory address divided by 16.
+// What descriptor() takes. Each k16 step along a row adds 2.
+MOE_DEVICE uint32_t start_of(const void* rows) { return ptx::shared_address(rows) / 16 & 0x3FFF; }
+
+// Describes an operand: rows of 128 bytes along k, with the 128-byte swizzle, 1024 bytes for each 8
+// rows.
 MOE_DEVICE uint64_t descriptor(uint32_t start) {
   return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | start;
 }
@@ -83,6 +86,23 @@ MOE_MMA(17, 68, 69, 70, 71, 72, 73)
 MOE_MMA(18, 72, 73, 74, 75, 76, 77)
 MOE_MMA(19, 76, 77, 78, 79, 80, 81)
 MOE_MMA(20, 80, 81, 82, 83, 84, 85)
+
+#define MOE_ASM_SHARED(type, n8s, a_, b_, n)                                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n%" #n "k16.f32." type "." type            \
+               " {%0" MOE_D##n8s(MOE_NAME) "}, %" #a_ ", %" #b_ ", 1, 1, 1, 0, 0;"         \
+               : "+f"(d[0]) MOE_D##n8s(MOE_BIND)                                           \
+               : "l"(a), "l"(b), "n"(8 * n8s))
+
+#define MOE_MMA_SHARED(n8s, ...)                                                           \
+  template <typename T>                                                                    \
+  MOE_DEVICE void mma(float (&d)[4 * n8s], uint64_t a, uint64_t b) {                       \
+    if constexpr (kIsBf16<T>) MOE_ASM_SHARED("bf16", n8s, __VA_ARGS__);                    \
+    else MOE_ASM_SHARED("f16", n8s, __VA_ARGS__);                                          \
+  }
+
+MOE_MMA_SHARED(4, 16, 17, 18)
+MOE_MMA_SHARED(8, 32, 33, 34)
+MOE_MMA_SHARED(16, 64, 65, 66)
 // clang-format on
 
 }  // namespace moe::cuda::wgmma
