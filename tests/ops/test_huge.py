@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 import reference_quantizer
-from operators import OPERATORS, Problem
+from operators import OPERATORS, ROUTED, Problem
 from tensors import assert_close, rounded, tensor
 
 from paddle_moe_ops import _native
@@ -62,7 +62,7 @@ def check_rows(case, rows, width):
     assert_close(found, case.expected()[picks[sample]], case.dtype, tolerance=case.tolerance)
 
 
-GROUPED = ["contiguous_gemm", *(name for name in OPERATORS if "masked" in name)]
+GROUPED = ["contiguous_gemm", *(n for n in OPERATORS if "masked" in n and n not in ROUTED)]
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name not in GROUPED])
