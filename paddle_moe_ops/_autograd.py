@@ -49,7 +49,8 @@ def backward_must_raise(tensor: Tensor) -> bool:
     while waiting:
         if (node := waiting.pop()) is None:
             return False
-        if node not in seen and not node.name().endswith(NoGradient.__name__):
+        name = node.name().removesuffix("_backward")  # which Paddle 2.6 adds
+        if node not in seen and not name.endswith(NoGradient.__name__):
             seen.add(node)
             waiting += [earlier for earlier in node.next_functions if earlier] or [None]
     return True
