@@ -18,7 +18,7 @@ import torch
 from ours import time_paddle, to_paddle
 from peers import TorchGrouped
 from problem import BF16, DEVICE, TOKENS, Batch, Shape, random_batch, random_layer
-from timing import time_torch
+from timing import run_and_time
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.functional.unquantized import float_moe
@@ -63,11 +63,6 @@ def time_ours(work: Callable[[], paddle.Tensor]) -> float:
     return time_paddle(work)[0]
 
 
-def time_theirs(work: Callable[[], object]) -> float:
-    work()
-    return time_torch(work)
-
-
 class Block:
     def __init__(self, shape: Shape, options: dict[str, Any]) -> None:
         experts, top_k, hidden, width = shape
@@ -93,12 +88,12 @@ class Block:
             "route": time_ours(lambda: block.route(ours)[1]),
             "experts": time_ours(lambda: moe(ours, block.experts, *routing)),
             "logits": time_ours(lambda: F.router_logits(ours, router)),
-            "cublas_logits": time_theirs(
+            "cublas_logits": run_and_time(
                 lambda: torch.mm(x, self.router.T, out_dtype=torch.float32)
             ),
         }
         if "shared_experts" in self.floats:
-            times["cublas_shared"] = time_theirs(lambda: self.shared_mlp(x))
+            times["cublas_shared"] = run_and_time(lambda: self.shared_mlp(x))
         if "experts" in self.floats:
             same_routing = (torch.from_numpy(t.numpy()).to(DEVICE) for t in routing)
             times["torch_experts"] = self.peer.measure(Batch(x, *same_routing))[0]

@@ -21,7 +21,7 @@ import torch
 from analysis import Row
 from ours import Ours, time_paddle, to_paddle
 from problem import BF16, DEVICE, I32, Batch, Shape, Weight, random_layer, random_weight, reference
-from timing import time_torch
+from timing import run_and_time
 from torch import Tensor
 
 from paddle_moe_ops import functional as F
@@ -90,11 +90,6 @@ def time_linear(weight: Weight, packed: F.PackedWeight, rows: int) -> Timed:
     return time_ours(partial(F.nvfp4_linear, to_paddle(x), packed), products([x], weight))
 
 
-def time_yardstick(work: Callable[[], object]) -> float:
-    work()
-    return time_torch(work)
-
-
 def time_cublas(groups: int, rows: int, k: int, n: int) -> float:
     """The faster of a batched GEMM and a single one with the same FLOPs."""
     x, weight = random_rows(groups, rows, k), random_rows(groups, n, k)
@@ -102,7 +97,7 @@ def time_cublas(groups: int, rows: int, k: int, n: int) -> float:
     works = [partial(torch.mm, x.view(-1, k), weight[0].T, out=out.view(-1, n))]
     if groups > 1:
         works.append(partial(torch.bmm, x, weight.mT, out=out))
-    return min(map(time_yardstick, works))
+    return min(map(run_and_time, works))
 
 
 def row(case: str, ours: Timed, yardstick_us: float, target: float) -> Row:
@@ -122,7 +117,7 @@ def decode() -> Iterator[Row]:
     for k, n in SIZES:
         weight = random_weight(32, n, k)
         same_bytes = torch.zeros((weight.codes.nbytes + weight.scales.nbytes) // 4, device=DEVICE)
-        read_us = time_yardstick(same_bytes.sum)
+        read_us = run_and_time(same_bytes.sum)
         for name, timed in time_grouped(weight, list(range(1, 17)) * 2).items():
             yield row(f"{name}, K {k}, N {n}", timed, read_us, 0.88)
 

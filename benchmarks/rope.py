@@ -14,7 +14,7 @@ import paddle
 import torch
 from ours import time_paddle, to_paddle
 from problem import BF16, DEVICE
-from timing import time_torch
+from timing import run_and_time
 
 from paddle_moe_ops import _native
 from paddle_moe_ops import functional as F
@@ -52,9 +52,7 @@ def matches(bits: Any, expected: torch.Tensor) -> bool:
 def time_copy(x: torch.Tensor) -> float:
     # An element-wise kernel, as in timing.measure_machine.
     source = x.view(torch.float32)
-    work = partial(torch.neg, source, out=torch.empty_like(source))
-    work()
-    return time_torch(work)
+    return run_and_time(partial(torch.neg, source, out=torch.empty_like(source)))
 
 
 def measure() -> dict[str, Any]:

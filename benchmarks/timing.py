@@ -42,11 +42,12 @@ def time_torch(work: Callable[[], object]) -> float:
     return time_replays(graph.replay)
 
 
-def measure_machine() -> dict[str, Any]:
-    def run_and_time(work: Callable[[], object]) -> float:
-        work()
-        return time_torch(work)
+def run_and_time(work: Callable[[], object]) -> float:
+    work()
+    return time_torch(work)
 
+
+def measure_machine() -> dict[str, Any]:
     source, target = torch.randn(2, 1 << 28, device=DEVICE)
     a, b, c = torch.randn(3, 8192, 8192, dtype=BF16, device=DEVICE)
     # An element-wise kernel, because a captured memcpy may be handed to a slower copy engine.
