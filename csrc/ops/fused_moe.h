@@ -23,6 +23,7 @@ struct Experts {
   // All of a token's routes round it alike: up_input_scale holds one value throughout, and
   // Routes::weigh_inputs is off.
   bool same_input;
+  bool batch_invariant;  // a token's bits depend on that token alone
 
   MOE_INLINE int hidden() const { return down.n; }
   MOE_INLINE int intermediate() const { return down.k; }

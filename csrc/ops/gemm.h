@@ -21,6 +21,7 @@ struct GemmParams {
   // [groups.total_rows()], or null: the global scale of an x that came as NVFP4, row by row. Like
   // x, the previous kernel may have written it.
   const float* x_scale;
+  bool batch_invariant;  // a row's bits depend on that row alone
 
   MOE_INLINE float bias_at(int64_t group, int column) const {
     return bias ? load_float(bias, bias_dtype, group * weights.n + column) : 0;

@@ -15,6 +15,7 @@ struct RouterLogitsParams {
   int64_t tokens;
   int experts, hidden;
   bool route_follows;  // the next kernel in the stream is route(), which may therefore start early
+  bool batch_invariant;  // a token's bits depend on that token alone
 };
 
 enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };

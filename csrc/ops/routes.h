@@ -15,6 +15,8 @@ struct Routes {
   int top_k;
   int routed, shared;  // how many experts of each kind; the shared ones come last in the pack
   int64_t expert_offset;
+  const int32_t* expert_map;  // [mapped_ids], or null. In place of the offset: each id's index here
+  int mapped_ids;
   const float* shared_weights;  // [tokens], or null for 1
   // weight() multiplies the expert's input and not its output: so before the biases are added, and
   // in float32 before W4A4 rounds that input.
@@ -29,7 +31,8 @@ struct Routes {
 
   // The index in the pack, or -1 if the expert is not here.
   MOE_INLINE int local(int64_t id) const {
-    const uint64_t index = static_cast<uint64_t>(id) - expert_offset;
+    uint64_t index = static_cast<uint64_t>(id) - expert_offset;
+    if (expert_map) index = index < static_cast<uint64_t>(mapped_ids) ? expert_map[index] : -1;
     return index < static_cast<uint64_t>(routed) ? static_cast<int>(index) : -1;
   }
 
