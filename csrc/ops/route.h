@@ -20,6 +20,14 @@ struct RouterLogitsParams {
 
 enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
+// out[token] = sigmoid(x[token] . weight)
+struct GateParams {
+  const void *x, *weight;  // [tokens, hidden] and [hidden]
+  DType x_dtype, weight_dtype;
+  int hidden;
+  float* out;
+};
+
 struct RouteParams {
   const void* logits;  // [tokens, experts]
   DType dtype;
@@ -31,6 +39,10 @@ struct RouteParams {
   Scoring scoring;
   bool renormalize;
   float scaling;
+
+  // These two are for a block on a GPU, whose kernel before route() is router_logits().
+  bool experts_follow;  // the next kernel in the stream is ours, and may therefore start early
+  GateParams gate;      // of the shared experts, computed on the way unless its `out` is null
 
   // The weight of a chosen expert, given the sum of the chosen scores.
   MOE_INLINE float weight(float score, float sum) const {

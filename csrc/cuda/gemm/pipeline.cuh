@@ -10,7 +10,7 @@ constexpr int kRowWarps = 2;  // the producers that load tokens. They are the bl
 constexpr int kRowThreads = kRowWarps * kWarpSize;
 constexpr int kWorkTiles = 4;
 
-enum NamedBarrier { kBlockBarrier = 1, kGroupBarrier };
+enum NamedBarrier { kBlockBarrier = 1, kGroupBarrier, kFinalizeBarrier };
 
 // A position in a ring.
 struct PipelineState {

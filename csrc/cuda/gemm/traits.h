@@ -49,7 +49,8 @@ struct KernelTraits : Shape {
                                             : kLoop == Mainloop::kWgmmaStaggered
                                                 ? ProxyFence::kByConsumer
                                                 : ProxyFence::kNone;
-  static constexpr bool kPlainOnly = false;  // it has an epilogue only for Gemm::plain
+  static constexpr bool kPlainOnly = false;   // it has an epilogue only for Gemm::plain
+  static constexpr bool kRoutedOnly = false;  // it takes no groups but a routing's
   static_assert(sizeof(In) * kTileK == kRowBytes);
 
   struct Stage {

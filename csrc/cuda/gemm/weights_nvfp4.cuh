@@ -90,44 +90,45 @@ class Nvfp4Format::Reader {
 
   // The block scales of rows g and g + 8 of one m64 half.
   static MOE_DEVICE uint32_t scales_of(uint32_t word, int half) {
-    if constexpr (kIsBf16<In>) {
-      // As one lop3: the compiler would spend an instruction on each constant.
-      uint32_t scales;
-      asm("lop3.b32 %0, %1, 0x0FF00FF0, 0x70007000, 0xEA;"
-          : "=r"(scales)
-          : "r"(half ? packed::rotate_right(word, 8) : word));
-      return scales;
-    } else {
-      return (half ? packed::rotate_right(word, 5) : word << 3) & 0x7F807F80;
-    }
+    if constexpr (kIsBf16<In>)
+      return ptx::and_or<0x0FF00FF0>(half ? packed::rotate_right(word, 8) : word, 0x70007000);
+    return (half ? packed::rotate_right(word, 5) : word << 3) & 0x7F807F80;
+  }
+
+  // float16 has its magnitude three bits above bfloat16's, and its sign in the same place.
+  static MOE_DEVICE uint32_t float16_pair_of(uint32_t codes, int i) {
+    if (i == 3) return packed::pair_of(codes, i) * 9 & 0x8E008E00;
+    const auto turned = [&](int i) {
+      return i < 0 ? codes * 8 : i ? packed::rotate_right(codes, 3 * i) : codes;
+    };
+    return ptx::and_or<0x0E000E00>(turned(i - 1), turned(i) & 0x80008000);
   }
 
   static MOE_DEVICE void dequantize(uint32_t codes, uint32_t scales, Pair (&fragment)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t pair = packed::pair_of(codes, i);
-      // Times 9 copies the magnitudes three bits up, to float16's place, and leaves the signs.
-      if constexpr (!kIsBf16<In>) pair = pair * 9 & 0x8E008E00;
-      fragment[i] = ptx::scale_pair<In>(pair, scales, i % 2);
-    }
+    for (int i = 0; i < 4; ++i)
+      fragment[i] = ptx::scale_pair<In>(
+          kIsBf16<In> ? packed::pair_of(codes, i) : float16_pair_of(codes, i), scales, i % 2);
   }
 
   int codes_, scales_;  // this thread's offsets in a tile
 };
+
+// Of row `i` of the quad that begins at `first_row`.
+MOE_DEVICE float global_scale_of(const Weights& weights, int expert, int first_row, int i) {
+  const GlobalScale& scale = weights.scales[i % 2];
+  const uint32_t rows = scale.rows, row = min((first_row + i) >> weights.gated, weights.n - 1);
+  return __ldg(scale.values + (rows ? expert * rows + row : expert));
+}
 
 // The global scales, times W4A4's input scale and kDequantDivisor.
 class Nvfp4Format::RowScales {
  public:
   // Only starts the loads, so that a main loop between this and get() hides their latency.
   MOE_DEVICE RowScales(const Gemm& gemm, int expert, int n_tile) {
-    const Weights& weights = gemm.weights;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const GlobalScale& scale = weights.scales[i % 2];
-      const uint32_t rows = scale.rows,
-                     row = min((first_row(n_tile) + i) >> weights.gated, weights.n - 1);
-      global_[i] = __ldg(scale.values + (rows ? expert * rows + row : expert));
-    }
+    for (int i = 0; i < 4; ++i)
+      global_[i] = global_scale_of(gemm.weights, expert, first_row(n_tile), i);
     input_ = gemm.input_scales ? __ldg(gemm.input_scales + expert) : 1;
   }
 

@@ -5,14 +5,18 @@
 
 #include "cuda/moe/routing.h"
 #include "cuda/scheduler/cost_model.h"
+#include "cuda/scheduler/quad_split.h"
 #include "cuda/scheduler/stream_k.h"
-#include "ops/groups.h"
 
 namespace moe::cuda {
 
+// Only the GPU knows how full masked groups are, and how many ids lead to experts elsewhere. Where
+// that matters both kernels are launched, and the first launch asks the cost model which of them
+// does the work. An empty plan says that it is the decode kernel.
+enum class Chooser { kHost, kDecode, kPlanner };
+
 // Of the decode or the prefill kernel.
 struct Config {
-  Groups groups;  // that are scheduled: the problem's, or the routes of a single token
   RoutingConfig routing;
   int stages, shared_bytes;
   int stage_clocks;  // in which memory delivers the weights of one stage; 0 not to throttle
@@ -20,10 +24,20 @@ struct Config {
   WeightTiling tilings[kMaxGemms];
   StreamKPartition partitions[kMaxGemms];  // decode
 
-  // Only the GPU knows how full masked groups are. So both kernels are launched, and the decode
-  // kernel asks `model` which of them does the work.
-  bool device_chooses;
+  Chooser chooser;
   CostModel model;
+};
+
+// Of the GEMV kernel. Only the GPU knows how many routes lead here, so it splits the first GEMM.
+struct GemvConfig {
+  int input_rows;
+  int shared_k_tiles;  // of a token's activations in float shared experts
+  int shared_columns;  // of those, in each share
+  int route_quads;     // of one route in the first GEMM, up to whole k-tiles of the second
+  int quad_step;
+  QuadSplit down;
+  FastDivisor by_route_quads, by_k_tiles;  // of the first GEMM
+  int shared_bytes;
 };
 
 // Of the split-K kernel. Its grid is [token tiles][passes][splits], and the splits are a cluster.
@@ -46,13 +60,17 @@ struct MulticastConfig {
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Config& c) {
-  return out << "groups=" << c.groups.size << " tile_tokens=" << c.costs.tile_tokens
-             << " passes=" << c.tilings[0].passes << '+' << c.tilings[1].passes
-             << " stages=" << c.stages << " shared_bytes=" << c.shared_bytes
-             << " single_token=" << c.routing.single_token
+  return out << "tile_tokens=" << c.costs.tile_tokens << " passes=" << c.tilings[0].passes << '+'
+             << c.tilings[1].passes << " stages=" << c.stages << " shared_bytes=" << c.shared_bytes
              << " bitmap_words=" << c.routing.bitmap_words
              << " finalize_warps=" << c.routing.finalize_warps
-             << " device_chooses=" << c.device_chooses;
+             << " device_chooses=" << (c.chooser != Chooser::kHost);
+}
+
+inline std::ostream& operator<<(std::ostream& out, const GemvConfig& c) {
+  return out << "input_rows=" << c.input_rows << " shared_k_tiles=" << c.shared_k_tiles
+             << " down_rounds=" << c.down.rounds << " down_quads=" << c.down.quads
+             << " shared_bytes=" << c.shared_bytes;
 }
 
 inline std::ostream& operator<<(std::ostream& out, const SplitKConfig& c) {

@@ -7,17 +7,22 @@
 
 namespace moe::cuda {
 
-enum class Schedule { kDecode, kPrefill, kDeviceChooses };
+enum class Schedule { kDecode, kPrefill, kDecodeChooses, kPlannerChooses };
 
 class Heuristics {
  public:
   Heuristics(const Problem& problem, const KernelPair& kernels, const Gpu& gpu)
-      : p_(problem), decode_(kernels.decode), prefill_(kernels.prefill), gpu_(gpu) {}
+      : p_(problem), decode_(kernels.decode), prefill_(kernels.prefill), gpu_(gpu) {
+    if (gpu.n8_clocks > kFullRateN8Clocks)
+      for (KernelShape* kernel : {&decode_, &prefill_})
+        kernel->costs = kernel->costs.with_n8_clocks(gpu.n8_clocks);
+  }
 
   Schedule choose() const {
     if (!fits_decode()) return Schedule::kPrefill;
-    if (cost_model().prefers_decode(expected_load())) return Schedule::kDecode;
-    return p_.groups.layout == Groups::kMasked ? Schedule::kDeviceChooses : Schedule::kPrefill;
+    if (cost_model().prefers_decode(p_.expected_load())) return Schedule::kDecode;
+    if (p_.groups.layout == Groups::kMasked) return Schedule::kDecodeChooses;
+    return may_be_mostly_elsewhere() ? Schedule::kPlannerChooses : Schedule::kPrefill;
   }
 
   // Whether the decode kernel can take the problem at all.
@@ -28,8 +33,7 @@ class Heuristics {
     const int64_t work =
         (p_.max_slots() / costs.tile_tokens + p_.groups.size) * costs.of_stage(costs.tile_tokens);
     for (int g = 0; g < p_.num_gemms; ++g)
-      if (const WeightTiling t = tiling(g, decode_); work * t.passes * t.k_tiles > 1 << 30)
-        return false;
+      if (work * decode_tiling(g).all_steps() > 1 << 30) return false;
     // The histogram takes an entry more than there are experts, and this kernel's threads scan only
     // kMaxExperts. The finalize takes a warp for each token.
     return p_.groups.size < kMaxExperts &&
@@ -38,30 +42,34 @@ class Heuristics {
            stages(decode_, kDecodeFixedBytes + bitmap_bytes()) >= (is_nvfp4() ? 3 : 2);
   }
 
-  Config decode_config(bool device_chooses) const {
+  Config decode_config(Chooser chooser) const {
     const Routing& routing = p_.routing;
-    const int fan_out = routing.routes.fan_out();
-    const bool single_token = routing.tokens == 1 && fan_out <= 32;
-    Config c = common_config(decode_, kDecodeFixedBytes + (single_token ? 0 : bitmap_bytes()));
-    c.device_chooses = device_chooses, c.model = cost_model();
+    Config c = common_config(decode_, kDecodeFixedBytes + bitmap_bytes());
+    c.chooser = chooser, c.model = cost_model();
+    // Whole n-tiles cannot even out small differences in cost, and would fill fewer whole passes.
+    if (p_.batch_invariant)
+      c.costs.least = c.costs.of_stage(min(2 * p_.expected_load().mean(), c.costs.tile_tokens));
     // A small float matrix has few passes, and a fix-up from dozens of peers would outlast them.
     constexpr int kMaxFloatSplits = 8;
-    for (int g = 0; g < p_.num_gemms; ++g)
-      c.partitions[g] = {c.costs, gpu_.multiprocessors,
-                         is_nvfp4() ? 1 : ceil_div(c.tilings[g].k_tiles, kMaxFloatSplits)};
+    for (int g = 0; g < p_.num_gemms; ++g) {
+      c.tilings[g] = decode_tiling(g);
+      const int min_steps = p_.batch_invariant ? 0
+                            : is_nvfp4()       ? 1
+                                               : ceil_div(c.tilings[g].steps, kMaxFloatSplits);
+      c.partitions[g] = {c.costs, gpu_.multiprocessors, min_steps};
+    }
     if (!routing.tokens) return c;
 
     constexpr int kMaxPolledProducts = 1 << 20;  // each must first be given a sentinel
-    if (single_token) c.groups = {Groups::kDense, nullptr, false, fan_out, 1};
-    c.routing = {min(gpu_.multiprocessors * decode_.warps / routing.tokens, strips()), single_token,
-                 p_.max_slots() * p_.gemms[1].weights.n <= kMaxPolledProducts,
-                 single_token ? 0 : bitmap_words(), FastDivisor(fan_out)};
+    c.routing = {min(gpu_.multiprocessors * decode_.warps / routing.tokens, strips()),
+                 p_.max_slots() * p_.gemms[1].weights.n <= kMaxPolledProducts, bitmap_words(),
+                 FastDivisor(routing.routes.fan_out())};
     return c;
   }
 
-  Config prefill_config(bool device_chooses) const {
+  Config prefill_config(Chooser chooser) const {
     Config c = common_config(prefill_, kPrefillFixedBytes);
-    c.device_chooses = device_chooses;
+    c.chooser = chooser, c.model = cost_model();
     if (p_.routing.tokens)
       c.routing.finalize_warps = ceil_div(strips(), 2);
     else if (p_.groups.layout != Groups::kMasked && p_.num_gemms == 1)
@@ -77,6 +85,12 @@ class Heuristics {
     return WeightTiling::of(p_.gemms[gemm].n_tiles, p_.gemms[gemm].k_tiles, kernel.consumers);
   }
 
+  WeightTiling decode_tiling(int gemm) const {
+    const Gemm& g = p_.gemms[gemm];
+    return p_.batch_invariant ? WeightTiling::with_whole_k(g.n_tiles, g.k_tiles)
+                              : tiling(gemm, decode_);
+  }
+
   // An odd number spreads the experts over the banks.
   int bitmap_words() const {
     return p_.routing.tokens ? ceil_div(p_.routing.row(p_.routing.tokens, 0), 32) | 1 : 0;
@@ -89,16 +103,24 @@ class Heuristics {
     return min((gpu_.shared_bytes - other_bytes) / kernel.stage_bytes, kMaxStages);
   }
 
-  // What the host must expect: all ids local, and all groups full. Shared experts are left out.
-  Load expected_load() const {
-    const Routing& r = p_.routing;
-    const int rows = r.tokens ? r.tokens * r.routes.top_k : p_.groups.total_rows();
-    return {rows, min(rows, r.tokens ? r.routes.routed : p_.groups.size)};
+  // Whether the decode kernel might win after all, on a rank's share of a layer, and the call is
+  // long enough for a launch that finds nothing to do.
+  bool may_be_mostly_elsewhere() const {
+    constexpr int kRanks = 8, kMaxRoutes = 4096;
+    constexpr float kLeastClocks = 300000;
+    const Routes& routes = p_.routing.routes;
+    const Load load = p_.expected_load();
+    const CostModel model = cost_model();
+    const bool is_share = routes.expert_offset > 0 || routes.mapped_ids > routes.routed;
+    return p_.routing.tokens && load.rows <= kMaxRoutes &&
+           model.prefers_decode({ceil_div(load.rows, kRanks), load.groups}) &&
+           (is_share || model.prefill_clocks(load.groups, load.mean()) > kLeastClocks);
   }
 
   CostModel cost_model() const {
     CostModel model{decode_.costs, prefill_.costs,
                     decode_.weight_tile_bytes / kTileMmas / gpu_.bytes_per_clock};
+    model.sorting = p_.routing.tokens ? 3 : 0;
     model.chained = p_.num_gemms > 1;
     model.waves = static_cast<float>(tiling(0, prefill_).passes) / gpu_.multiprocessors;
     for (int g = 0; g < p_.num_gemms; ++g)
@@ -110,8 +132,8 @@ class Heuristics {
   // The work tiles of known groups run in waves, and narrower ones may fill the last wave better.
   int best_tile_tokens() const {
     const StageCosts& costs = prefill_.costs;
-    const Load load = expected_load();
-    const int mean = ceil_div(load.rows, load.groups), passes = tiling(0, prefill_).passes;
+    const Load load = p_.expected_load();
+    const int mean = load.mean(), passes = tiling(0, prefill_).passes;
     const auto clocks = [&](int tile_tokens) {
       const int tiles = ceil_div(mean, tile_tokens);
       return ceil_div(int64_t{load.groups} * tiles * passes, gpu_.multiprocessors) *
@@ -126,7 +148,7 @@ class Heuristics {
 
   Config common_config(const KernelShape& kernel, int other_bytes) const {
     Config c{};
-    c.groups = p_.groups, c.costs = kernel.costs;
+    c.costs = kernel.costs;
     c.stages = stages(kernel, other_bytes);
     c.shared_bytes = other_bytes + c.stages * kernel.stage_bytes;
     // Paces the first loads at 90% of the memory's rated bandwidth; the cap is for a driver that

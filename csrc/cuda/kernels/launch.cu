@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/kernels/gemv_heuristics.h"
 #include "cuda/kernels/heuristics.h"
 #include "cuda/kernels/launch.h"
 #include "cuda/kernels/multicast_heuristics.h"
@@ -26,7 +27,7 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   __shared__ Histogram histogram;
   const ThreadGroup<kSortThreads> threads;
   const Workspace& w = p.workspace;
-  const Groups& groups = p.config.groups;
+  const Groups& groups = p.problem.groups;
   const auto plan = [&] {
     plan_tiles(threads, histogram, groups, p.config.costs, w.plan, w.token_tiles, w.counters);
   };
@@ -36,6 +37,9 @@ __global__ void __launch_bounds__(kSortThreads, 1)
     Sorter sorter(p.problem.routing, w.row_of_slot, w.slot_of_route);
     sorter.count(histogram);
     plan();
+    if (p.config.chooser == Chooser::kPlanner && blockIdx.x == 0 && threadIdx.x < kWarpSize &&
+        p.config.model.prefers_decode(histogram.load(groups.size)) && threadIdx.x == 0)
+      w.plan->token_tiles = 0;
     sorter.place(histogram);
   } else {
     histogram.count(threads, groups);
@@ -51,6 +55,10 @@ __global__ void __launch_bounds__(kFinalizeWarps* kWarpSize, 8)
     finalize_kernel(const __grid_constant__ KernelParams p) {
   const Routing& routing = p.problem.routing;
   const int warps = p.config.routing.finalize_warps;
+  if (p.config.chooser == Chooser::kPlanner) {
+    ptx::pdl_launch_dependents();  // the decode kernel
+    if (__ldcg(&p.workspace.plan->token_tiles) == 0) return ptx::pdl_wait();
+  }
   const Finalize finalize(
       routing, warps, blockIdx.x * kFinalizeWarps + uniform(threadIdx.x / kWarpSize),
       [&](int token, int choice) {
@@ -78,27 +86,15 @@ void print_if_asked(const char* kernel, const AnyConfig& config) {
     std::cerr << "paddle_moe_ops: " << kernel << ' ' << config << '\n';
 }
 
-template <typename Decode, typename Prefill>
-void launch_pair(const Launcher& on, const Problem& problem, const Workspace& workspace) {
-  const Heuristics heuristics(problem, KernelPair::of<Decode, Prefill>(), on.gpu());
-  Schedule schedule = heuristics.choose();
-  if (const auto forced = forced_schedule())
-    schedule = heuristics.fits_decode() ? *forced : Schedule::kPrefill;
-  const bool device_chooses = schedule == Schedule::kDeviceChooses;
-  if (schedule != Schedule::kPrefill) {
-    const KernelParams p{heuristics.decode_config(device_chooses), workspace, problem};
-    print_if_asked("decode", p.config);
-    launch_decode<Decode>(on, p);
-    if (!device_chooses) return;
-  }
-  const KernelParams p{heuristics.prefill_config(device_chooses), workspace, problem};
+template <typename Prefill>
+void plan_and_prefill(const Launcher& on, const KernelParams& p) {
   print_if_asked("prefill", p.config);
-  const Routing& routing = problem.routing;
-  if (!device_chooses) {
+  const Routing& routing = p.problem.routing;
+  if (p.config.chooser != Chooser::kDecode) {
     const int blocks =
         routing.tokens
             ? ceil_div(routing.tokens * routing.routes.top_k, kSortThreads * kSortedPerThread)
-            : min<int64_t>(ceil_div(problem.groups.total_rows(), 64), on.gpu().multiprocessors);
+            : min<int64_t>(ceil_div(p.problem.groups.total_rows(), 64), on.gpu().multiprocessors);
     on.launch_pdl(plan_kernel, blocks, kSortThreads, 0, p);
   }
   launch_prefill<Prefill>(on, p);
@@ -108,36 +104,82 @@ void launch_pair(const Launcher& on, const Problem& problem, const Workspace& wo
                   kFinalizeWarps * kWarpSize, 0, p);
 }
 
+template <typename Decode, typename Prefill>
+void launch_pair(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  const Heuristics heuristics(problem, KernelPair::of<Decode, Prefill>(), on.gpu());
+  const auto decode = [&](Chooser chooser) {
+    const KernelParams p{heuristics.decode_config(chooser), workspace, problem};
+    print_if_asked("decode", p.config);
+    launch_decode<Decode>(on, p);
+  };
+  const auto prefill = [&](Chooser chooser) {
+    plan_and_prefill<Prefill>(on, {heuristics.prefill_config(chooser), workspace, problem});
+  };
+  const auto forced = forced_schedule();
+  switch (forced && heuristics.fits_decode() ? *forced : heuristics.choose()) {
+    case Schedule::kDecode:
+      return decode(Chooser::kHost);
+    case Schedule::kPrefill:
+      return prefill(Chooser::kHost);
+    case Schedule::kDecodeChooses:
+      return decode(Chooser::kDecode), prefill(Chooser::kDecode);
+    case Schedule::kPlannerChooses:
+      return prefill(Chooser::kPlanner), decode(Chooser::kPlanner);
+  }
+}
+
 template <typename In, typename Out>
-void launch_dense(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours) {
-  const SplitKConfig config = split_k_config(gemm, rows, on.gpu());
+void launch_dense(const Launcher& on, const Gemm& gemm, int rows, const SplitKConfig& config,
+                  Overlap overlap) {
   print_if_asked("split-K", config);
   if constexpr (std::is_same_v<Out, float>)
     if (!on.gpu().hopper)
-      return launch_split_k<SplitKSm80<In, Out>>(on, gemm, rows, config, next_is_ours);
+      return launch_split_k<SplitKSm80<In, Out>>(on, gemm, rows, config, overlap);
   const auto launch = config.consumers == 2 ? launch_split_k<SplitKLargeSm90<In, Out>>
                       : config.tile_tokens > SplitKSmallSm90<In, Out>::kTileTokens
                           ? launch_split_k<SplitKMediumSm90<In, Out>>
                           : launch_split_k<SplitKSmallSm90<In, Out>>;
-  launch(on, gemm, rows, config, next_is_ours);
+  launch(on, gemm, rows, config, overlap);
 }
 
 template <typename In>
-void launch_router(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours) {
-  if (!prefers_multicast(gemm, rows, on.gpu()))
-    return launch_dense<In, float>(on, gemm, rows, next_is_ours);
+void launch_router(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours,
+                   bool batch_invariant) {
+  if (batch_invariant || !prefers_multicast(gemm, rows, on.gpu()))
+    return launch_dense<In, float>(
+        on, gemm, rows, split_k_config(gemm, rows, on.gpu(), batch_invariant), {next_is_ours});
   const MulticastConfig config = multicast_config(rows, gemm.weights.n, on.gpu());
   print_if_asked("multicast", config);
   launch_multicast<In>(on, gemm, rows, config, next_is_ours);
 }
 
+// Returns whether it has launched.
+template <int kRouted>
+bool try_gemv(const Launcher& on, const Problem& problem, const void* workspace,
+              const GemvBlock& block = {}) {
+  const auto config = gemv_config(problem, block.shared_up.n, on.gpu());
+  if (!config || !prefers_gemv(problem, on.gpu()) || forced_schedule()) return false;
+  print_if_asked(kRouted ? "GEMV block" : "GEMV", *config);
+  const auto launch =
+      problem.dtype == DType::kBFloat16 ? launch_gemv<bf16, kRouted> : launch_gemv<f16, kRouted>;
+  launch(on, {LaunchState<Mailbox>::of(on, workspace), *config, problem, block});
+  return true;
+}
+
 template <typename T>
 void launch_nvfp4(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  if (try_gemv<0>(on, problem, workspace.plan)) return;
   if (!on.gpu().hopper)
     return launch_pair<DecodeNvfp4Sm80<T>, PrefillNvfp4Sm80<T>>(on, problem, workspace);
   if constexpr (kIsBf16<T>)  // float16 needs the general epilogue for a result that overflows
     if (problem.is_plain())
-      return launch_pair<DecodeNvfp4PlainSm90, PrefillNvfp4Sm90<T>>(on, problem, workspace);
+      return
+#ifndef NOSMALL
+          problem.routing.tokens && problem.expected_load().mean() <= 8
+              ? launch_pair<DecodeNvfp4SmallSm90, PrefillNvfp4Sm90<T>>(on, problem, workspace)
+              :
+#endif
+              launch_pair<DecodeNvfp4PlainSm90, PrefillNvfp4Sm90<T>>(on, problem, workspace);
   launch_pair<DecodeNvfp4Sm90<T>, PrefillNvfp4Sm90<T>>(on, problem, workspace);
 }
 
@@ -149,11 +191,13 @@ void launch_floats(const Launcher& on, const Problem& problem, const Workspace& 
     return launch_pair<DecodeFloat16Sm80<T>, PrefillFloat16Sm80<T>>(on, problem, workspace);
 
   const int rows = problem.groups.capacity;
-  if (problem.groups.layout != Groups::kDense || forced_schedule() ||
+  if (problem.groups.layout != Groups::kDense || problem.batch_invariant || forced_schedule() ||
       !prefers_split_k(problem.gemms[0], rows, on.gpu()))
     return launch_pair<DecodeFloat16Sm90<T>, PrefillFloat16Sm90<T>>(on, problem, workspace);
   for (int g = 0; g < problem.num_gemms; ++g)
-    launch_dense<T, T>(on, problem.gemms[g], rows, g + 1 < problem.num_gemms);
+    launch_dense<T, T>(on, problem.gemms[g], rows, split_k_config(problem.gemms[g], rows, on.gpu()),
+                       {g + 1 < problem.num_gemms || problem.overlap.next_is_ours,
+                        g == 0 && problem.overlap.independent});
 }
 
 template <typename T>
@@ -174,9 +218,31 @@ void launch(const Launcher& on, const Problem& problem, const Workspace& workspa
                                     : launch_as<f16>(on, problem, workspace);
 }
 
-void launch_to_float32(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours) {
-  gemm.weights.dtype == DType::kBFloat16 ? launch_router<bf16>(on, gemm, rows, next_is_ours)
-                                         : launch_router<f16>(on, gemm, rows, next_is_ours);
+bool try_launch_block(const Launcher& on, const Problem& problem, const BlockParams& p,
+                      const void* workspace) {
+  const Experts& shared = p.float_shared;
+  const DType dtype = problem.dtype;
+  if (!problem.is_plain() || p.route.experts > kMaxGemvExperts || p.router.weight_dtype != dtype ||
+      (p.shared_gate && p.shared_gate_dtype != dtype))
+    return false;
+  GemvBlock block{p.router.weight, p.shared_gate, p.router.bias, p.route, p.has_float_shared};
+  if (p.has_float_shared) {
+    if (shared.down.dtype != dtype || !shared.gate_up.gated ||
+        shared.activation.kind != Activation::kSilu)
+      return false;
+    block.shared_up = shared.gate_up, block.shared_down = shared.down.values[0];
+  }
+  const auto launch = p.route.experts <= 128   ? try_gemv<128>
+                      : p.route.experts <= 256 ? try_gemv<256>
+                                               : try_gemv<kMaxGemvExperts>;
+  return launch(on, problem, workspace, block);
+}
+
+void launch_to_float32(const Launcher& on, const Gemm& gemm, int rows, bool next_is_ours,
+                       bool batch_invariant) {
+  gemm.weights.dtype == DType::kBFloat16
+      ? launch_router<bf16>(on, gemm, rows, next_is_ours, batch_invariant)
+      : launch_router<f16>(on, gemm, rows, next_is_ours, batch_invariant);
 }
 
 }  // namespace moe::cuda

@@ -1,10 +1,12 @@
-// What the decode and the prefill kernel are given, and the launchers that instances/ compiles.
+// What the kernels are given, and the launchers that instances/ compiles.
 #pragma once
 
 #include "cuda/kernels/config.h"
 #include "cuda/kernels/variants.h"
 #include "cuda/kernels/workspace.h"
 #include "cuda/runtime/launcher.cuh"
+#include "cuda/scheduler/mailbox.cuh"
+#include "ops/route.h"
 
 namespace moe::cuda {
 
@@ -12,6 +14,24 @@ struct KernelParams {
   Config config;
   Workspace workspace;
   Problem problem;
+};
+
+// The rest of a block, for the GEMV kernel. All these weights have the input's type, and the shared
+// experts are gated SiLU ones.
+struct GemvBlock {
+  const void *router, *shared_gate;
+  const float* router_bias;
+  RouteParams route;
+  bool has_float_shared;
+  Weights shared_up;
+  const void* shared_down;
+};
+
+struct GemvParams {
+  LaunchState<Mailbox>* state;
+  GemvConfig config;
+  Problem problem;
+  GemvBlock block;
 };
 
 // Only TMA needs them, and only from sm_90 on can the driver make them.
@@ -26,13 +46,15 @@ struct WeightDescriptors {
   }
 };
 
+template <typename T, int kRouted>
+void launch_gemv(const Launcher& on, const GemvParams& p);
 template <typename Traits>
 void launch_decode(const Launcher& on, const KernelParams& p);
 template <typename Traits>
 void launch_prefill(const Launcher& on, const KernelParams& p);
 template <typename Traits>
 void launch_split_k(const Launcher& on, const Gemm& gemm, int rows, const SplitKConfig& config,
-                    bool next_is_ours);
+                    Overlap overlap);
 template <typename In>
 void launch_multicast(const Launcher& on, const Gemm& gemm, int rows, const MulticastConfig& config,
                       bool next_is_ours);

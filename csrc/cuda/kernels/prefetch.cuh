@@ -23,11 +23,14 @@ MOE_DEVICE void prefetch_inputs(const Problem& p) {
   const Routing& routing = p.routing;
   const Gemm& gemm = p.gemms[0];
   if (routing.tokens) {
-    const int weights_pitch = routing.routes.top_k * size_of(routing.routes.weights_dtype);
+    const Routes& routes = routing.routes;
+    const auto of_tokens = [&](const void* array, int pitch) {
+      prefetch_start(static_cast<const char*>(array) + routing.first_token * pitch,
+                     routing.tokens * pitch);
+    };
+    of_tokens(routes.ids, routes.top_k * sizeof(int32_t) << routes.int64_ids);
     prefetch_start(gemm.in, int64_t{routing.row(routing.tokens, 0)} * gemm.in_pitch);
-    prefetch_start(
-        static_cast<const char*>(routing.routes.weights) + routing.first_token * weights_pitch,
-        routing.tokens * weights_pitch);
+    of_tokens(routes.weights, routes.top_k * size_of(routes.weights_dtype));
   } else if (p.groups.layout != Groups::kMasked) {
     prefetch_start(gemm.in, p.groups.capacity * gemm.in_pitch);
   }

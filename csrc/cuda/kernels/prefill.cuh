@@ -42,7 +42,8 @@ class PrefillBlock {
     pipeline_.init(warp, [&] { wants_work_.init(1); });
     ptx::pdl_wait();
     if (problem_.routing.tokens) ptx::pdl_launch_dependents();  // the finalize
-    if (config_.device_chooses && uniform(__ldcg(&workspace_.plan->token_tiles)) == 0) return;
+    if (config_.chooser != Chooser::kHost && uniform(__ldcg(&workspace_.plan->token_tiles)) == 0)
+      return;
 
     if (role < 0) {
       if constexpr (Traits::kHopper) ptx::setmaxnreg_inc<224>();

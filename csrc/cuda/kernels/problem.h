@@ -4,9 +4,16 @@
 #include "cuda/gemm/gemm.h"
 #include "cuda/gemm/work_tile.h"
 #include "cuda/moe/routing.h"
+#include "cuda/scheduler/cost_model.h"
 #include "ops/groups.h"
 
 namespace moe::cuda {
+
+// What a launch may assume of its neighbours in the stream. Only the split-K kernel uses both.
+struct Overlap {
+  bool next_is_ours;  // so it waits for this launch, and may start early
+  bool independent;   // of the kernel before, which has waited for all that this launch reads
+};
 
 struct Problem {
   Routing routing;
@@ -14,8 +21,16 @@ struct Problem {
   DType dtype;    // of the activations
   int num_gemms;
   Gemm gemms[kMaxGemms];  // their weights have one format
+  bool batch_invariant;   // the order of a sum must not depend on the other rows
+  Overlap overlap;
 
   bool is_plain() const { return gemms[0].plain && gemms[num_gemms - 1].plain; }
+
+  // What the host must expect: all ids local, and all groups full. Shared experts are left out.
+  Load expected_load() const {
+    const int rows = routing.tokens ? routing.tokens * routing.routes.top_k : groups.total_rows();
+    return {rows, min(rows, routing.tokens ? routing.routes.routed : groups.size)};
+  }
 
   // The most rows that the GEMMs can have.
   int64_t max_slots() const {

@@ -25,7 +25,7 @@ struct SplitKParams {
   Gemm gemm;
   SplitKConfig config;
   int rows;
-  bool next_is_ours;
+  Overlap overlap;
 };
 
 template <typename Traits>
@@ -63,8 +63,9 @@ class SplitKBlock {
       partials_arrived_.init(Traits::kConsumerThreads);
       if constexpr (Traits::kHopper) ptx::fence_mbarrier_init();
     });
-    ptx::pdl_wait();
-    if (p_.next_is_ours) ptx::pdl_launch_dependents();
+    // Even an independent kernel must not end first: the next one waits for it alone.
+    if (!p_.overlap.independent) ptx::pdl_wait();
+    if (p_.overlap.next_is_ours) ptx::pdl_launch_dependents();
 
     if (role < 0) {
       if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<224>();
@@ -72,6 +73,7 @@ class SplitKBlock {
     } else {
       if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<56>();
       produce(role);
+      ptx::pdl_wait();
     }
   }
 
@@ -175,12 +177,12 @@ __global__ void __launch_bounds__(Traits::kThreads, split_k_blocks<Traits>())
 
 template <typename Traits>
 void launch_split_k(const Launcher& on, const Gemm& gemm, int rows, const SplitKConfig& config,
-                    bool next_is_ours) {
+                    Overlap overlap) {
   using SharedStorage = typename SplitKBlock<Traits>::SharedStorage;
   static_assert(offsetof(SharedStorage, pipeline.stages) <= kSplitKFixedBytes);
   constexpr auto kernel = split_k_kernel<Traits>;
   on.allow_all_shared_memory<kernel>();
-  SplitKParams p{{}, {}, gemm, config, rows, next_is_ours};
+  SplitKParams p{{}, {}, gemm, config, rows, overlap};
   if (Traits::kHopper)
     p.weights = Float16Format::Descriptors::of(gemm.weights, 1), p.tokens = map_rows(gemm, rows);
   on.launch_clusters(kernel, config.blocks(), config.splits, Traits::kThreads, config.shared_bytes,

@@ -49,7 +49,10 @@ inline float split_k_cost(const SplitKConfig& c, const Gemm& gemm, const Gpu& gp
   return max(max(main_loop, l2), memory) + reduction + waves;
 }
 
-inline SplitKConfig split_k_config(const Gemm& gemm, int rows, const Gpu& gpu) {
+// The order of a sum depends on the splits alone, which `batch_invariant` ties to k.
+inline SplitKConfig split_k_config(const Gemm& gemm, int rows, const Gpu& gpu,
+                                   bool batch_invariant = false) {
+  const int invariant_splits = gemm.k_tiles >= 32 ? 4 : min(gemm.k_tiles, 2);
   if (!gpu.hopper) return split_k_config<SplitKSm80<bf16, float>>(gemm, rows, gpu, 64, 1);
   SplitKConfig best{};
   float least = 0;
@@ -58,7 +61,7 @@ inline SplitKConfig split_k_config(const Gemm& gemm, int rows, const Gpu& gpu) {
     for (int tokens = first_tokens; tokens <= Traits::kTileTokens; tokens += Traits::kTokenStep) {
       // 8 is the largest cluster that every Hopper GPU allows.
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
-        if (splits > gemm.k_tiles) break;
+        if (batch_invariant ? splits != invariant_splits : splits > gemm.k_tiles) continue;
         const SplitKConfig c = split_k_config<Traits>(gemm, rows, gpu, tokens, splits);
         const float cost = split_k_cost(c, gemm, gpu);
         if (!best.splits || cost < least) best = c, least = cost;

@@ -22,6 +22,11 @@ struct DecodeNvfp4Sm90 : KernelTraits<T, T, Nvfp4Format, Mainloop::kWgmma, Block
 struct DecodeNvfp4PlainSm90 : DecodeNvfp4Sm90<bf16> {
   static constexpr bool kPlainOnly = true;
 };
+// The same for the fewest tokens, with less code still.
+struct DecodeNvfp4SmallSm90 : KernelTraits<bf16, bf16, Nvfp4Format, Mainloop::kWgmma, BlockShape<4, 1, 16, 8>> {
+  static constexpr int kCosts[] = {25, 22, 3};
+  static constexpr bool kPlainOnly = true, kRoutedOnly = true;
+};
 template <typename T>
 struct PrefillNvfp4Sm90 : KernelTraits<T, T, Nvfp4Format, Mainloop::kWgmmaStaggered, BlockShape<2, 2, 152, 8>> {
   static constexpr int kCosts[] = {42, 10, 4};
@@ -110,7 +115,8 @@ struct KernelPair {
 
 // Shared memory before the stages. Each kernel checks its figure against its struct.
 constexpr int kDecodeFixedBytes = 15 << 10, kPrefillFixedBytes = 2 << 10,
-              kSplitKFixedBytes = 2 << 10, kMulticastFixedBytes = 1 << 10;
+              kSplitKFixedBytes = 2 << 10, kMulticastFixedBytes = 1 << 10,
+              kGemvFixedBytes = 15 << 10;
 
 // A cluster of more than two blocks would leave multiprocessors of each GPC idle.
 constexpr int kMulticastBlocks = 2, kMaxMulticastStages = 13;

@@ -16,7 +16,7 @@ struct Workspace {
   int* counters;  // of the n-tiles that the first GEMM has stored: see WorkTile::counter
 
   // Decode
-  float* partials[kMaxGemms];  // for the fix-up: [blocks, partial_tokens, rows of a pass]
+  float* partials[kMaxGemms];  // for the fix-up: [ranges, partial_tokens, rows of a pass]
   int partial_tokens;
 
   // Prefill
@@ -28,8 +28,7 @@ struct Workspace {
   // Enough for either kernel on any GPU, and for this problem with fewer tokens.
   static Workspace of(const Problem& problem, Arena& arena) {
     const int64_t slots = problem.max_slots();
-    // A single token's routes, at most 32, are groups of their own.
-    const size_t tiles = slots / kMinPrefillTileTokens + max(problem.groups.size, 32);
+    const size_t tiles = slots / kMinPrefillTileTokens + problem.groups.size;
     Workspace w{};
     w.plan = arena.take<Plan>(1);
     w.token_tiles = arena.take<TokenTile>(tiles);

@@ -16,11 +16,24 @@ class RoutingBitmap {
   MOE_DEVICE RoutingBitmap(const Routing& routing, const RoutingConfig& config, void* memory)
       : routing_(routing), config_(config), words_(static_cast<uint32_t*>(memory)) {}
 
-  // Also counts each expert's bits.
+  // Also counts each expert's bits. Each turn loads the next one's ids.
   template <int kThreads>
   MOE_DEVICE void build(ThreadGroup<kThreads> threads, int* counts) const {
-    routes() <= kThreads ? build_in_rounds<1>(threads, counts)
-                         : build_in_rounds<8>(threads, counts);
+    const int words = routing_.routes.experts() * pitch();
+    Route route = load(threadIdx.x);
+#pragma unroll 1
+    for (int at = 0; at < words; at += kThreads)
+      if (at + threadIdx.x < words) words_[at + threadIdx.x] = 0;
+#pragma unroll
+    for (int i = 0; i < ThreadGroup<kThreads>::kExpertsPerThread; ++i)
+      if (const int e = i * kThreads + threadIdx.x; e < kMaxGroups) counts[e] = 0;
+    threads.sync();
+#pragma unroll 1
+    for (int first = uniform(threadIdx.x); first < routes(); first += kThreads) {
+      const Route next = load(first + kThreads + lane_id());
+      set(route, counts), route = next;
+    }
+    threads.sync();
   }
 
   // How many of an expert's rows come before `row`.
@@ -55,39 +68,11 @@ class RoutingBitmap {
   MOE_DEVICE int pitch() const { return config_.bitmap_words; }
   static MOE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
-  template <int kInFlight, int kThreads>
-  MOE_DEVICE void build_in_rounds(ThreadGroup<kThreads> threads, int* counts) const {
-    const int words = routing_.routes.experts() * pitch();
-#pragma unroll 1
-    for (int first = 0; first < routes(); first += kInFlight * kThreads) {
-      Route loaded[kInFlight];
-      load(threads, first, loaded);
-      if (first == 0) {  // while the loads are under way
-#pragma unroll 1
-        for (int at = 0; at < words; at += kThreads)
-          if (at + threadIdx.x < words) words_[at + threadIdx.x] = 0;
-#pragma unroll
-        for (int i = 0; i < ThreadGroup<kThreads>::kExpertsPerThread; ++i)
-          if (const int e = i * kThreads + threadIdx.x; e < kMaxGroups) counts[e] = 0;
-        threads.sync();
-      }
-#pragma unroll
-      for (const Route& route : loaded) set(route, counts);
-    }
-    threads.sync();
-  }
-
-  template <int kCount, int kThreads>
-  MOE_DEVICE void load(ThreadGroup<kThreads>, int first, Route (&loaded)[kCount]) const {
+  MOE_DEVICE Route load(uint32_t index) const {
     const Routes& routes = routing_.routes;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const uint32_t at = first + i * kThreads + threadIdx.x;
-      const int token = config_.by_fan_out.divide(at), choice = at - token * routes.fan_out();
-      loaded[i] = {
-          PrefetchedId(routes, routing_.first_token + min(token, routing_.tokens - 1), choice),
-          token, choice};
-    }
+    const int token = config_.by_fan_out.divide(index), choice = index - token * routes.fan_out();
+    return {PrefetchedId(token < routing_.tokens, routes, routing_.first_token + token, choice),
+            token, choice};
   }
 
   MOE_DEVICE void set(const Route& route, int* counts) const {

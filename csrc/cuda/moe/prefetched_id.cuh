@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "ops/routes.h"
 
 namespace moe::cuda {
@@ -10,18 +10,13 @@ class PrefetchedId {
  public:
   PrefetchedId() = default;
 
-  // A shared expert's route has no id, and loads that of the last choice.
-  MOE_DEVICE PrefetchedId(const Routes& routes, int64_t token, int choice) {
-    const int64_t index = token * routes.top_k + min(choice, routes.top_k - 1);
+  // A shared expert's route has no id. Nor does one that is not `wanted` load any: all blocks would
+  // queue for the same word.
+  MOE_DEVICE PrefetchedId(bool wanted, const Routes& routes, int64_t token, int choice) {
+    const int64_t index = token * routes.top_k + choice;
     const int32_t* const at = static_cast<const int32_t*>(routes.ids) + (index << routes.int64_ids);
-    low_ = __ldcg(at), high_ = __ldcg(at + routes.int64_ids);
-  }
-
-  MOE_DEVICE PrefetchedId in_lane(int lane) const {
-    PrefetchedId other;
-    other.low_ = __shfl_sync(kAllLanes, low_, lane);
-    other.high_ = __shfl_sync(kAllLanes, high_, lane);
-    return other;
+    wanted &= choice < routes.top_k;
+    low_ = ptx::load_if(wanted, at), high_ = ptx::load_if(wanted && routes.int64_ids, at + 1);
   }
 
   // What Routes::expert gives.

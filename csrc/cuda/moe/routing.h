@@ -25,10 +25,6 @@ struct RoutingConfig {
   int finalize_warps;  // that share one token
 
   // The rest is for the decode kernel.
-
-  // Each route of the one token is a group. So there is nothing to sort, and blocks find their
-  // ranges while the ids are still being loaded.
-  bool single_token;
   bool polls_products;  // the finalize waits for its own products, rather than for the whole grid
   int bitmap_words;     // for each expert
   FastDivisor by_fan_out;

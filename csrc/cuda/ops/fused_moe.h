@@ -29,7 +29,7 @@ inline Problem mlp_problem(const Experts& e, const Groups& groups, int64_t slots
   down.biases[0] = down.biases[1] = e.down_bias;
   down.input_scales = e.down_input_scale;
   down.plain = !e.down_bias;
-  return {{}, groups, dtype, 2, {up, down}};
+  return {{}, groups, dtype, 2, {up, down}, e.batch_invariant};
 }
 
 // Whether the first GEMM reads x only after it has been weighted or rounded.

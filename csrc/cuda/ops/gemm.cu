@@ -10,7 +10,7 @@ Problem problem_of(const GemmParams& p) {
   gemm.biases[0] = gemm.biases[1] = p.bias, gemm.bias_dtype = p.bias_dtype;
   gemm.slot_scales = p.x_scale;
   gemm.plain = !p.bias && !p.x_scale;
-  return {{}, p.groups, p.dtype, 1, {gemm}};
+  return {{}, p.groups, p.dtype, 1, {gemm}, p.batch_invariant};
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
-// Top-k routing, a warp for each token. Lane l holds experts l, l + 32 and so on in registers.
-//
-// Picking winners one by one would be a chain of k warp reductions. Instead, the k-th largest of
-// the lanes' maxima is a threshold that all winners reach and few others do. Those few are ranked.
+// Top-k routing, a warp for each token.
+#include "cuda/moe/top_k.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime/launcher.cuh"
+#include "formats/nvfp4.h"
 #include "ops/route.h"
 
 namespace moe::cuda {
@@ -11,153 +10,56 @@ namespace {
 
 constexpr int kWarps = 2;
 
-MOE_DEVICE float warp_sum(float x) {
+template <typename X, typename W>
+MOE_DEVICE float lane_product(const X* x, const W* weight, int hidden) {
+  float sum = 0;
+#pragma unroll 4
+  for (int i = lane_id(); i < hidden / kBlockSize; i += kWarpSize) {
+    const Block<X> a = reinterpret_cast<const Block<X>*>(x)[i];
+    const Block<W> b = reinterpret_cast<const Block<W>*>(weight)[i];
 #pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
-    x += __shfl_xor_sync(kAllLanes, x, distance);
-  return x;
-}
-
-template <int kPerLane>
-MOE_DEVICE void softmax(float (&x)[kPerLane]) {
-  float largest = x[0], sum = 0;
-#pragma unroll
-  for (const float value : x) largest = fmaxf(largest, value);
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
-    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-#pragma unroll
-  for (float& value : x) sum += value = expf(value - largest);
-  const float inverse = 1 / warp_sum(sum);
-#pragma unroll
-  for (float& value : x) value *= inverse;
-}
-
-// Returns a bit for each group that may be chosen from. The lanes are shared out among the groups.
-MOE_DEVICE uint32_t best_groups(const RouteParams& p, const float* biased) {
-  static_assert(kMaxExpertGroups <= kWarpSize);
-  const int shift = __clz(p.groups - 1) - __clz(kWarpSize - 1), lanes = 1 << shift;
-  const int group = lane_id() >> shift, size = p.experts / p.groups;
-  BestTwo best;
-  if (group < p.groups)
-    for (int i = lane_id() & (lanes - 1); i < size; i += lanes) best.add(biased[group * size + i]);
-  for (int distance = 1; distance < lanes; distance *= 2) {
-    const float first = __shfl_xor_sync(kAllLanes, best.first, distance);
-    const float second = __shfl_xor_sync(kAllLanes, best.second, distance);
-    best.add(first), best.add(second);
+    for (int j = 0; j < kBlockSize; ++j) sum += to_float(a.values[j]) * to_float(b.values[j]);
   }
-  const uint32_t key = rank_key(best.score(size));
-  int better = 0;
-#pragma unroll 8
-  for (int other = 0; other < p.groups; ++other) {
-    const uint32_t theirs = __shfl_sync(kAllLanes, key, other << shift);
-    better += theirs > key || (theirs == key && other < group);
-  }
-  return __reduce_or_sync(kAllLanes, group < p.groups && better < p.kept_groups ? 1u << group : 0);
+  return sum;
 }
 
-// Orders experts by key, then by lower id. No two are equal.
-using Entry = uint64_t;
-MOE_DEVICE Entry entry_of(uint32_t key, uint32_t expert) { return Entry{key} << 32 | ~expert; }
-MOE_DEVICE int expert_of(Entry entry) { return ~static_cast<uint32_t>(entry); }
-
-// How many of the first `count` in `list` are greater.
-MOE_DEVICE int rank_in(const Entry* list, int count, Entry entry) {
-  int rank = 0;
-#pragma unroll 8
-  for (int i = 0; i < count; ++i) rank += list[i] > entry;
-  return rank;
-}
-
-// Gives lane j the j-th best expert. `list` has room for all the entries.
-template <int kPerLane>
-MOE_DEVICE int select(const Entry (&entries)[kPerLane], int top_k, Entry* list, int* winners) {
-  Entry best = entries[0];
-#pragma unroll
-  for (const Entry entry : entries) best = max(best, entry);
-  list[lane_id()] = best;
-  __syncwarp();
-  const int kth = __ffs(__ballot_sync(kAllLanes, rank_in(list, kWarpSize, best) == top_k - 1)) - 1;
-  const Entry threshold = max(__shfl_sync(kAllLanes, best, kth), entry_of(kExcluded, 0) + 1);
-  __syncwarp();
-
-  int count = 0;
-#pragma unroll
-  for (const Entry entry : entries) {
-    const uint32_t reaching = __ballot_sync(kAllLanes, entry >= threshold);
-    if (entry >= threshold) list[count + __popc(reaching & ((1u << lane_id()) - 1))] = entry;
-    count += __popc(reaching);
-  }
-  __syncwarp();
-  for (int i = lane_id(); i < count; i += kWarpSize)
-    if (const int rank = rank_in(list, count, list[i]); rank < top_k)
-      winners[rank] = expert_of(list[i]);
-  __syncwarp();
-  return winners[min(lane_id(), top_k - 1)];
+// By one warp.
+__device__ __noinline__ void compute_gate(const GateParams p, int64_t token) {
+  const auto with_x = [&](auto type) {
+    const auto* const x = static_cast<const decltype(type)*>(p.x) + token * p.hidden;
+    return p.weight_dtype == DType::kBFloat16
+               ? lane_product(x, static_cast<const bf16*>(p.weight), p.hidden)
+           : p.weight_dtype == DType::kFloat16
+               ? lane_product(x, static_cast<const f16*>(p.weight), p.hidden)
+               : lane_product(x, static_cast<const float*>(p.weight), p.hidden);
+  };
+  const float logit = warp_sum(p.x_dtype == DType::kBFloat16 ? with_x(bf16{}) : with_x(f16{}));
+  if (lane_id() == 0) p.out[token] = sigmoid(logit);
 }
 
 template <typename T, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const RouteParams p) {
-  static_assert(kMaxTopK <= kWarpSize);
-  struct Lists {
-    Entry list[kPerLane * kWarpSize];
-    float scores[kPerLane * kWarpSize], biased[kPerLane * kWarpSize];
-    int winners[kMaxTopK];
-  };
-  __shared__ Lists of_warp[kWarps];
+  __shared__ TopKLists<kPerLane> lists[kWarps];
   const int warp = threadIdx.x / kWarpSize;
-  Lists& mine = of_warp[warp];
   const int64_t token = int64_t{blockIdx.x} * kWarps + warp;
+#ifndef TRIG
+  if (p.experts_follow) ptx::pdl_launch_dependents();
+#endif
+  // The logits' kernel let this one start only after it had waited for x itself.
+  if constexpr (std::is_same_v<T, float>)
+    if (p.gate.out && token < p.tokens) compute_gate(p.gate, token);
   ptx::pdl_wait();
+#if TRIG == 1
+  if (p.experts_follow) ptx::pdl_launch_dependents();
+#endif
   if (token >= p.tokens) return;
 
-  float scores[kPerLane], bias[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int expert = i * kWarpSize + lane_id();
-    const T* logits = static_cast<const T*>(p.logits) + token * p.experts;
-    scores[i] = expert < p.experts ? to_float(logits[expert]) : -INFINITY;
-    bias[i] = expert < p.experts && p.bias ? p.bias[expert] : 0;
-  }
-  if (p.scoring == Scoring::kSoftmax) {
-    softmax(scores);
-  } else if (p.scoring == Scoring::kSigmoid) {
-#pragma unroll
-    for (float& score : scores) score = __fdividef(1, 1 + expf(-score));
-  } else {
-#pragma unroll
-    for (float& score : scores) score = sqrt_softplus(score);
-  }
-
-  uint32_t keys[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int expert = i * kWarpSize + lane_id();
-    mine.scores[expert] = scores[i];
-    mine.biased[expert] = scores[i] + bias[i];
-    keys[i] = expert < p.experts ? rank_key(scores[i] + bias[i]) : kExcluded;
-  }
-  __syncwarp();
-  if (p.kept_groups < p.groups) {
-    const uint32_t kept = best_groups(p, mine.biased);
-    const float groups_per_expert = __fdividef(p.groups, p.experts);
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const int group = (i * kWarpSize + lane_id() + 0.5f) * groups_per_expert;
-      if (!(kept >> group % kWarpSize & 1)) keys[i] = kExcluded;
-    }
-  }
-
-  Entry entries[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) entries[i] = entry_of(keys[i], i * kWarpSize + lane_id());
-  const int my_expert = select(entries, p.top_k, mine.list, mine.winners);
-
-  const float score = lane_id() < p.top_k ? mine.scores[my_expert] : 0;
-  const float sum = warp_sum(score);
+  const T* const logits = static_cast<const T*>(p.logits) + token * p.experts + lane_id();
+  const Choice choice =
+      TopK<kPerLane>(p).choose([&](int i) { return to_float(logits[i * kWarpSize]); }, lists[warp]);
   if (lane_id() < p.top_k) {
-    p.ids[token * p.top_k + lane_id()] = my_expert;
-    p.weights[token * p.top_k + lane_id()] = p.weight(score, sum);
+    p.ids[token * p.top_k + lane_id()] = choice.expert;
+    p.weights[token * p.top_k + lane_id()] = choice.weight;
   }
 }
 

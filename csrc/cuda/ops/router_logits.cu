@@ -102,13 +102,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) logits_kernel(const RouterL
 template <typename X, typename W>
 void launch_direct(const Launcher& on, const RouterLogitsParams& p) {
   const auto blocks = [&](int m, int n) { return ceil_div(p.tokens, m) * ceil_div(p.experts, n); };
-  if (p.experts > 16 && 2 * blocks(32, 64) >= on.gpu().multiprocessors)
+  if (!p.batch_invariant && p.experts > 16 && 2 * blocks(32, 64) >= on.gpu().multiprocessors)
     on.launch_pdl(logits_kernel<X, W, 2, 8, 4>, blocks(32, 64), 4 * kWarpSize, 0, p);
   else
     on.launch_pdl(logits_kernel<X, W, 1, 1, 16>, blocks(16, 8), 16 * kWarpSize, 0, p);
 }
 
 bool prefers_direct(const RouterLogitsParams& p, const Gpu& gpu) {
+  if (p.batch_invariant) return !gpu.hopper;
   const bool one_wave = ceil_div(p.tokens, 16) * ceil_div(p.experts, 8) <= gpu.multiprocessors;
   // Without clusters, the split-K kernel needs a long batch to fill the GPU.
   return gpu.hopper ? one_wave && p.hidden <= 2048
@@ -124,7 +125,7 @@ void router_logits(const RouterLogitsParams& p, Stream stream) {
     Gemm gemm = Gemm::of(Weights::floats(p.weight, p.weight_dtype, p.experts, p.hidden), p.x,
                          p.logits, p.x_dtype, DType::kFloat32);
     gemm.biases[0] = gemm.biases[1] = p.bias, gemm.bias_dtype = DType::kFloat32;
-    return launch_to_float32(on, gemm, p.tokens, p.route_follows);
+    return launch_to_float32(on, gemm, p.tokens, p.route_follows, p.batch_invariant);
   }
   with_type(p.weight_dtype, [&](auto weight) {
     using W = decltype(weight);

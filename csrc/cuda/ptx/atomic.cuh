@@ -55,6 +55,12 @@ MOE_DEVICE void store_relaxed(void* to, uint2 v) {
   asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y));
 }
 
+MOE_DEVICE uint32_t load_relaxed(const uint32_t* from) {
+  uint32_t word;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(word) : "l"(from));
+  return word;
+}
+
 // Gives zeros unless `wanted`.
 MOE_DEVICE uint4 load_relaxed_if(bool wanted, const uint4* from) {
   uint4 v{};
@@ -74,10 +80,11 @@ MOE_DEVICE int load_acquire(const int* counter) {
   return value;
 }
 
-// These count once for the calling warp, and publish what all its lanes have written. They are
-// predicated rather than branched: after a branch around an atomic, ptxas stops trusting that the
-// warp is converged, and takes the main loop's addresses out of the uniform registers.
+// These count once for the calling warp. They are predicated rather than branched: after a branch
+// around an atomic, ptxas stops trusting that the warp is converged, and takes the main loop's
+// addresses out of the uniform registers.
 
+// Publishes what all the lanes have written.
 MOE_DEVICE void warp_release(int* counter, int amount) {
   __syncwarp();
   asm volatile(
@@ -87,15 +94,14 @@ MOE_DEVICE void warp_release(int* counter, int amount) {
       : "memory");
 }
 
-// Returns the count before.
+// Orders nothing, and returns the count before. With no amount it does nothing, and returns 0.
 MOE_DEVICE int warp_add(int* counter, int amount) {
   int before = 0;
-  __syncwarp();
   asm volatile(
-      "{\n.reg .pred first;\nsetp.eq.s32 first, %2, 0;\n"
-      "@first atom.release.gpu.global.add.s32 %0, [%1], %3;\n}"
+      "{\n.reg .pred first;\nsetp.ne.s32 first, %2, 0;\n"
+      "@first atom.relaxed.gpu.global.add.s32 %0, [%1], %3;\n}"
       : "+r"(before)
-      : "l"(counter), "r"(lane_id()), "r"(amount)
+      : "l"(counter), "r"(int{lane_id() == 0 && amount}), "r"(amount)
       : "memory");
   return uniform(before);
 }

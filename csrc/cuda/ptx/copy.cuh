@@ -15,6 +15,14 @@ MOE_DEVICE void cp_async_16_if(bool wanted, uint32_t to, const void* from, bool 
       : "memory");
 }
 
+MOE_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until only the last kPending of this thread's committed groups are under way.
+template <int kPending>
+MOE_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 MOE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 MOE_DEVICE uint64_t l2_policy(bool evict_first) {
@@ -79,9 +87,27 @@ MOE_DEVICE void ldmatrix_x4(uint32_t (&to)[4], uint32_t from) {
                : "r"(from));
 }
 
+// From global memory, past L1. Gives zero unless `wanted`.
+MOE_DEVICE int32_t load_if(bool wanted, const int32_t* from) {
+  int32_t word = 0;
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %2, 0;\n@wanted ld.global.cg.b32 %0, [%1];\n}"
+      : "+r"(word)
+      : "l"(from), "r"(int{wanted}));
+  return word;
+}
+
 MOE_DEVICE float2 load_shared(uint32_t from) {
   float2 v;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from));
+  return v;
+}
+
+MOE_DEVICE uint4 load_shared_16(uint32_t from) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(from));
   return v;
 }
 

@@ -21,6 +21,13 @@ MOE_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 // Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
 MOE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+MOE_DEVICE float warp_sum(float x) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+    x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+}
+
 // The sum over this lane and those below it.
 template <typename Integer>
 MOE_DEVICE Integer warp_prefix_sum(Integer x) {
@@ -41,12 +48,18 @@ struct Constant {
 template <int kLow, int kHigh, typename Body>
 MOE_DEVICE void with_constant(int n, Body body) {
   constexpr int kMiddle = (kLow + kHigh) / 2;
-  if constexpr (kLow == kHigh)
-    body(Constant<kLow>());
+  if constexpr (kLow == kHigh) body(Constant<kLow>());
+#ifndef WIDEFIRST
+  else if (n > kMiddle)
+    with_constant<kMiddle + 1, kHigh>(n, body);
+  else
+    with_constant<kLow, kMiddle>(n, body);
+#else
   else if (n <= kMiddle)
     with_constant<kLow, kMiddle>(n, body);
   else
     with_constant<kMiddle + 1, kHigh>(n, body);
+#endif
 }
 
 namespace ptx {
@@ -71,6 +84,13 @@ MOE_DEVICE Byte* row_at(Byte* base, uint32_t row, uint32_t pitch) {
   Byte* address;
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(base));
   return address;
+}
+
+// x & kMask | bits, as one instruction. The compiler would spend one on each constant.
+template <uint32_t kMask>
+MOE_DEVICE uint32_t and_or(uint32_t x, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "n"(kMask), "r"(bits));
+  return x;
 }
 
 // True in one lane. Unlike a test of the lane id, it lets ptxas issue uniform instructions

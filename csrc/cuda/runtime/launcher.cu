@@ -1,5 +1,7 @@
 #include <atomic>
+#include <cctype>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -35,6 +37,14 @@ void apply_forced_architecture(Gpu& gpu) {
                            name);
 }
 
+// CUDA reports no tensor rate. The names are "NVIDIA H20" and "NVIDIA H20-3e", but not "H200".
+bool is_h20(int device) {
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, device));
+  const char* const model = std::strstr(properties.name, "H20");
+  return model && !std::isdigit(model[3]);
+}
+
 Gpu examine(int device) {
   const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
                          attribute(cudaDevAttrComputeCapabilityMinor, device);
@@ -60,6 +70,7 @@ Gpu examine(int device) {
   Gpu gpu{min(multiprocessors, kMaxMultiprocessors),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device), bytes_per_clock,
           compiled.ptxVersion == 90, compiled.ptxVersion >= 90};
+  if (is_h20(device)) gpu.n8_clocks = kH20N8Clocks;
   apply_forced_architecture(gpu);
   return gpu;
 }

@@ -53,18 +53,6 @@ class Launcher {
     check(cudaLaunchKernelEx(&config, kernel, args...));
   }
 
-  // All blocks are resident at once, so they may wait for each other.
-  template <typename Kernel, typename... Args>
-  void launch_cooperative(Kernel kernel, int blocks, int threads, size_t shared_bytes,
-                          const Args&... args) const {
-    cudaLaunchAttribute cooperative{};
-    cooperative.id = cudaLaunchAttributeCooperative;
-    cooperative.val.cooperative = 1;
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), shared_bytes,
-                                    stream(),     &cooperative,  1};
-    check(cudaLaunchKernelEx(&config, kernel, args...));
-  }
-
   // A kernel may have over 48 KB only after asking, once on each device.
   template <auto kKernel>
   void allow_all_shared_memory() const {

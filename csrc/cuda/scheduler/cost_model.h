@@ -9,19 +9,23 @@ namespace moe::cuda {
 // The rows of a call, and the groups that have any.
 struct Load {
   int rows, groups;
+
+  MOE_INLINE int mean() const { return ceil_div(rows, max(groups, 1)); }
 };
 
 struct CostModel {
   StageCosts decode, prefill;
-  float memory;  // clocks in which one MMA's weights arrive
-  float mmas;    // for each block, from one token tile
-  float waves;   // of the prefill kernel's first GEMM, from one token tile
-  bool chained;  // there are two GEMMs
+  float memory;   // clocks in which one MMA's weights arrive
+  float mmas;     // for each block, from one token tile
+  float waves;    // of the prefill kernel's first GEMM, from one token tile
+  float sorting;  // clocks for each row, which every block of the decode kernel spends
+  bool chained;   // there are two GEMMs
 
   MOE_INLINE bool prefers_decode(Load load) const {
     if (load.groups == 0) return true;
-    const int mean = ceil_div(load.rows, load.groups);
-    return decode_clocks(load.groups, mean) <= prefill_clocks(load.groups, mean);
+    const int mean = load.mean();
+    return sorting * load.rows + decode_clocks(load.groups, mean) <=
+           prefill_clocks(load.groups, mean);
   }
 
   MOE_INLINE float decode_clocks(int groups, int mean) const {

@@ -1,7 +1,7 @@
 // Stream-K's fix-up: the peers of a pass hand their float32 partial sums to the block that owns it.
 //
-// The sums are their own signal. A peer fills its buffer with sentinels before the grid's first
-// barrier, and the owner reads until none is left: one trip through L2, where a fence and a flag
+// The sums are their own signal. A peer's buffer is filled with sentinels before the blocks first
+// meet, and the owner reads until none is left: one trip through L2, where a fence and a flag
 // would take three.
 #pragma once
 
@@ -10,15 +10,15 @@
 
 namespace moe::cuda {
 
-// Each block's buffer is [token][quad of the pass], and a quad's four rows are one vector.
+// Each range's buffer is [token][quad of the pass], and a quad's four rows are one vector.
 template <int kConsumers>
 class Fixup {
  public:
-  MOE_DEVICE Fixup(float* partials, int max_tokens)
+  MOE_DEVICE Fixup(float* partials, int max_tokens, int range)
       : stride_(max_tokens * kPassQuads),
-        vectors_(reinterpret_cast<uint4*>(partials) + blockIdx.x * stride_) {}
+        vectors_(reinterpret_cast<uint4*>(partials) + range * stride_) {}
 
-  // By one warp of a peer.
+  // By one warp.
   MOE_DEVICE void write_sentinels(int tokens) const {
 #pragma unroll 4
     for (int first = 0; first < tokens * kPassQuads; first += kWarpSize)
@@ -37,7 +37,7 @@ class Fixup {
     });
   }
 
-  // Adds the sums of the next blocks, in a fixed order.
+  // Adds the sums of the next ranges, in a fixed order.
   template <typename W>
   MOE_DEVICE void receive(int peers, int tokens, Accumulators<W>& sums) const {
     // Two tokens leave three lanes of each quad idle, so those read from peers of their own.
@@ -104,7 +104,7 @@ class Fixup {
     }
   }
 
-  int stride_;  // to the next block's
+  int stride_;  // to the next range's
   uint4* vectors_;
 };
 

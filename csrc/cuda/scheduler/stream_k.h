@@ -1,9 +1,9 @@
 // The decode kernel's scheduler, Stream-K: each block takes an equal range of each GEMM.
 //
-// A GEMM's stages are laid end to end, by expert, token tile, pass and k, each as long as it costs.
-// That line is cut into equal ranges, and a stage belongs to the range in which it begins. So a
+// A GEMM's steps are laid end to end, by expert, token tile, pass and k, each as long as it costs.
+// That line is cut into equal ranges, and a step belongs to the range in which it begins. So a
 // block streams consecutive memory, and all blocks end together. A pass that is cut is owned by the
-// block that begins it. The *peers* after it send their partial sums back: see fixup.cuh.
+// range that begins it. The *peers* after it send their partial sums back: see fixup.cuh.
 #pragma once
 
 #include "cuda/scheduler/tiling.h"
@@ -13,63 +13,80 @@ namespace moe::cuda {
 class StreamKPartition {
  public:
   StreamKPartition() = default;
-  // No range is shorter than `min_stages`, which bounds the peers of a pass.
-  StreamKPartition(StageCosts costs, int blocks, int min_stages)
+  // No range is shorter than `min_steps`, which bounds the peers of a pass.
+  StreamKPartition(StageCosts costs, int blocks, int min_steps)
       : cheapest_(costs.of_stage(1)),
-        shortest_(min_stages * costs.of_stage(costs.tile_tokens)),
+        shortest_(max(min_steps * costs.of_stage(costs.tile_tokens), cheapest_)),
         round_(blocks * cheapest_),
         by_round_(round_) {}
 
-  // The length of every range, where `work` adds up the cost of one stage of each token tile. It is
-  // whole stages, which cuts fewer passes when they are short, and each range begins at least one.
+  // The length of every range, where `work` adds up the cost of one step of each token tile. It is
+  // whole steps, which cuts fewer passes when they are short, and each range begins at least one.
   MOE_INLINE int range_length(int work, WeightTiling tiling) const {
-    const int rounds = by_round_.divide(work * tiling.passes * tiling.k_tiles + round_ - 1);
+    const int rounds = by_round_.divide(work * tiling.all_steps() + round_ - 1);
     return max(rounds * cheapest_, shortest_);
   }
 
  private:
-  int cheapest_;  // the cost of the cheapest stage
+  int cheapest_;  // the cost of the cheapest step
   int shortest_;  // the least length of a range
-  int round_;     // the cost of one cheapest stage on every block
+  int round_;     // the cost of one cheapest step on every block
   FastDivisor by_round_;
 };
 
-// What remains of a block's range.
+// Several blocks can share a range, as equal pieces. They cut no pass: all that the range has of
+// one goes with the piece in which that begins.
+constexpr int kRangePieces = 8;
+
+struct StreamKClaim {
+  int range;
+  int first_piece = 0, end_piece = kRangePieces;
+};
+
+// What remains of a range.
 struct StreamKRange {
   int length;
   int expert;
-  int stage;  // the next one, counted from the expert's first
-  int left;   // from there to the range's end
+  int step;  // the next one, counted from the expert's first
+  int left;  // from there to the range's end
 
-  // The range that begins at `offset` in the stages of an expert, which cost `each`.
+  // The range that begins at `offset` in the steps of an expert, which cost `each`.
   static MOE_INLINE StreamKRange at(int length, int expert, uint32_t offset, uint32_t each) {
-    const int stage = ceil_div(offset, each);
-    return {length, expert, stage, length - static_cast<int>(stage * each - offset)};
+    const int step = ceil_div(offset, each);
+    return {length, expert, step, length - static_cast<int>(step * each - offset)};
   }
 
-  // Takes the next work tile. Some of the range must be left, and its stage must lie in `group`.
+  // What is left where a piece begins.
+  MOE_INLINE int left_at(int piece) const {
+    return int64_t{length} * (kRangePieces - piece) / kRangePieces;
+  }
+
+  // Takes the next work tile, whose passes all begin while more than `until` is left. The next step
+  // must be one of those, and lie in `group`.
   template <typename Traits>
-  MOE_INLINE WorkTile next(TokenGroup group, StageCosts costs, WeightTiling tiling) {
+  MOE_INLINE WorkTile next(TokenGroup group, StageCosts costs, const WeightTiling& tiling,
+                           int until = 0) {
     static_assert(Traits::kStageKTiles == 1);
-    const uint32_t tiles = group.tiles(Traits::kTileTokens), k_tiles = tiling.k_tiles;
+    const uint32_t tiles = group.tiles(Traits::kTileTokens), steps = tiling.steps;
     const uint32_t cost = costs.of_stage(group.tokens, tiles);
-    const uint32_t passes_before = tiling.by_k_tiles.divide(stage),
-                   k_tile = stage - passes_before * k_tiles;
+    const uint32_t passes_before = tiling.by_steps.divide(step),
+                   first = step - passes_before * steps;
     const uint32_t tile = tiles > 1 ? passes_before / tiling.passes : 0,
                    pass = passes_before - tile * tiling.passes;
-    const uint32_t stages_left = ceil_div<uint32_t>(left, cost);
-    const uint32_t taken = min(stages_left, k_tiles - k_tile);
-    const uint32_t passes =
-        taken < k_tiles ? 1 : min(tiling.by_k_tiles.divide(stages_left), tiling.passes - pass);
+    const uint32_t steps_left = ceil_div<uint32_t>(left, cost);
+    const uint32_t taken = min(steps_left, steps - first);
+    uint32_t passes =
+        taken < steps ? 1 : min(tiling.by_steps.divide(steps_left), tiling.passes - pass);
+    if (until > 0) passes = min(passes, ceil_div<uint32_t>(left - until, steps * cost));
 
     WorkTile work{};
     work.tile = group.tile(tile, tiles, Traits::kTokenStep);
-    work.span.first_n_tile = pass * Traits::kConsumers;
-    work.span.end_n_tile = min<int>((pass + passes) * Traits::kConsumers, tiling.n_tiles);
-    work.span.first_k_tile = k_tile, work.span.k_tiles = taken;
-    if (k_tile == 0 && taken < k_tiles) work.peers = ((k_tiles - 1) * cost - left) / length + 1;
+    work.span.first_n_tile = pass * tiling.pass_n_tiles;
+    work.span.end_n_tile = min<int>((pass + passes) * tiling.pass_n_tiles, tiling.n_tiles);
+    work.span.first_k_tile = first, work.span.k_tiles = taken * tiling.step_k_tiles;
+    if (first == 0 && taken < steps) work.peers = ((steps - 1) * cost - left) / length + 1;
     work.counter = group.expert;
-    stage += passes * taken;
+    step += passes * taken;
     left -= passes * taken * cost;
     return work;
   }

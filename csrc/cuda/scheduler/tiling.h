@@ -26,21 +26,37 @@ struct TokenGroup {
   }
 };
 
-// One expert's matrix, and a block's way through it.
+// One expert's matrix, as the passes that a scheduler deals out, and the steps where it may cut
+// them.
 struct WeightTiling {
   int n_tiles, k_tiles;
-  int passes;
-  FastDivisor by_k_tiles;
+  int passes, pass_n_tiles;
+  int steps, step_k_tiles;  // of a pass
+  FastDivisor by_steps;
 
   static WeightTiling of(int n_tiles, int k_tiles, int consumers) {
-    return {n_tiles, k_tiles, ceil_div(n_tiles, consumers), FastDivisor(k_tiles)};
+    return {n_tiles, k_tiles, ceil_div(n_tiles, consumers), consumers,
+            k_tiles, 1,       FastDivisor(k_tiles)};
   }
+
+  // Cuts between any two n-tiles, but never in k: each sum then has one order, whatever the batch.
+  static WeightTiling with_whole_k(int n_tiles, int k_tiles) {
+    return {n_tiles, k_tiles, n_tiles, 1, 1, k_tiles, FastDivisor(1)};
+  }
+
+  MOE_INLINE int all_steps() const { return passes * steps; }
 };
 
 // What a stage costs a block, in clocks for each m64k16 MMA: max(least, fixed + each_n8 * n8s).
 struct StageCosts {
   int tile_tokens, token_step;
   int least, fixed, each_n8;
+
+  // Tensor cores that take longer than the loop itself hide most of its fixed cost.
+  StageCosts with_n8_clocks(int clocks) const {
+    constexpr int kExposed = 10;
+    return {tile_tokens, token_step, least, min(fixed, kExposed), max(each_n8, clocks)};
+  }
 
   // Of each of the `tiles` that share `tokens`.
   MOE_INLINE int of_stage(int tokens, int tiles = 1) const {

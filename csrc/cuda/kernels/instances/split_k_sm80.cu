@@ -2,7 +2,7 @@
 
 namespace moe::cuda {
 template void launch_split_k<SplitKSm80<bf16, float>>(const Launcher&, const Gemm&, int,
-                                                      const SplitKConfig&, bool);
+                                                      const SplitKConfig&, Overlap);
 template void launch_split_k<SplitKSm80<f16, float>>(const Launcher&, const Gemm&, int,
-                                                     const SplitKConfig&, bool);
+                                                     const SplitKConfig&, Overlap);
 }  // namespace moe::cuda

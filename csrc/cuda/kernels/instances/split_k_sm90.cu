@@ -4,7 +4,7 @@ namespace moe::cuda {
 
 #define MOE_INSTANCE(...)                                                      \
   template void launch_split_k<__VA_ARGS__>(const Launcher&, const Gemm&, int, \
-                                            const SplitKConfig&, bool)
+                                            const SplitKConfig&, Overlap)
 #define MOE_INSTANCES(Traits)        \
   MOE_INSTANCE(Traits<bf16, bf16>);  \
   MOE_INSTANCE(Traits<bf16, float>); \

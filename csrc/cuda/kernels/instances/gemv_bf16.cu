@@ -1,0 +1,8 @@
+#include "cuda/kernels/gemv.cuh"
+
+namespace moe::cuda {
+template void launch_gemv<bf16, 0>(const Launcher&, const GemvParams&);
+template void launch_gemv<bf16, 128>(const Launcher&, const GemvParams&);
+template void launch_gemv<bf16, 256>(const Launcher&, const GemvParams&);
+template void launch_gemv<bf16, kMaxGemvExperts>(const Launcher&, const GemvParams&);
+}  // namespace moe::cuda
