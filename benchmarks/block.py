@@ -6,23 +6,22 @@ Paddle, and PyTorch 2.11 for CUDA 13.
 
 import argparse
 import json
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import binaries
-import numpy as np
 import paddle
 import torch
-from ours import time_paddle, to_paddle
+from ours import normal, random_block, time_paddle, to_paddle
 from peers import TorchGrouped
-from problem import BF16, DEVICE, TOKENS, Batch, Shape, random_batch, random_layer
+from problem import DEVICE, TOKENS, Batch, Shape, random_batch, random_layer
 from timing import run_and_time
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.functional.unquantized import float_moe
-from paddle_moe_ops.nn import NVFP4MoE
 
 SIGMOID = {"scoring": "sigmoid", "correction_bias": True}
 FLOAT_SHARED = {"num_shared_experts": 1, "unquantized": ("shared_experts",)}
@@ -36,27 +35,16 @@ BLOCKS: dict[str, tuple[Shape, dict[str, Any]]] = {
     "glm4.5-air": (Shape(128, 8, 4096, 1408), FLOAT_SHARED | SIGMOID),
     "qwen3-30b-bf16": (Shape(128, 8, 2048, 768), {"unquantized": ("experts",)}),
 }
+NVFP4_BLOCKS = [
+    label for label, (_, given) in BLOCKS.items() if "experts" not in given.get("unquantized", ())
+]
 # A ratio's name, its numerator, and the times that add up to its denominator.
 RATIOS = {
     "logits over cuBLAS": ("logits", ["cublas_logits"]),
+    "block over its experts": ("block", ["experts"]),
     "block over its parts": ("block", ["route", "experts", "cublas_shared"]),
     "experts over PyTorch": ("experts", ["torch_experts"]),
 }
-
-
-def normal(*shape: int) -> torch.Tensor:
-    """Weights with a gain of 1."""
-    return (torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5).to(BF16)
-
-
-def random_entry(key: str, blank: paddle.Tensor) -> np.ndarray:
-    shape = tuple(blank.shape)
-    if blank.dtype == paddle.bfloat16:
-        return normal(*shape).view(torch.uint16).cpu().numpy()
-    if blank.dtype == paddle.uint8:
-        low, high = (0x60, 0x7F) if key.endswith("scale") else (0, 256)
-        return torch.randint(low, high, shape, dtype=torch.uint8, device=DEVICE).cpu().numpy()
-    return np.full(shape, 3e-5 if key.endswith("scale_2") else 0, np.float32)
 
 
 def time_ours(work: Callable[[], paddle.Tensor]) -> float:
@@ -65,10 +53,8 @@ def time_ours(work: Callable[[], paddle.Tensor]) -> float:
 
 class Block:
     def __init__(self, shape: Shape, options: dict[str, Any]) -> None:
-        experts, top_k, hidden, width = shape
-        self.block = NVFP4MoE(hidden, width, experts, top_k, **options)
-        state = self.block.state_dict()
-        self.block.set_state_dict({key: random_entry(key, blank) for key, blank in state.items()})
+        experts, _, hidden, width = shape
+        self.block = random_block(shape, **options)
         self.floats = options.get("unquantized", ())
         self.router = normal(experts, hidden)
         self.gate_up, self.down = normal(2 * width, hidden), normal(hidden, width)
@@ -118,8 +104,9 @@ def main() -> None:
 
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        binaries.unpack(args.binaries, Path(folder))
-        binaries.load(Path(folder))
+        if set(args.blocks) - set(NVFP4_BLOCKS):  # only float experts have a peer here
+            binaries.unpack(args.binaries, Path(folder))
+            binaries.load(Path(folder))
         for label in args.blocks:
             shape, options = BLOCKS[label]
             block, x = Block(shape, options), random_batch(shape, max(args.tokens)).x
@@ -133,6 +120,9 @@ def main() -> None:
                     *(f"{name} {ratio:.2f}x" for name, ratio in ratios.items()),
                     sep="  ",
                 )
+    if costs := [r["ratios"]["block over its experts"] for r in rows if r["block"] in NVFP4_BLOCKS]:
+        mean = statistics.geometric_mean(costs)
+        print(f"An NVFP4 block over its fused_moe: a geometric mean of {mean:.3f}x")
     args.output.write_text(
         json.dumps({"gpu": torch.cuda.get_device_name(), "rows": rows}, indent=1)
     )

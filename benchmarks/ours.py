@@ -1,6 +1,7 @@
 """This project's MoE, called through Paddle. PyTorch only supplies the data and the clock."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import paddle
@@ -10,6 +11,7 @@ from problem import BF16, DEVICE, DOWN_INPUT_SCALE, FP8, UP_INPUT_SCALE, Batch, 
 from timing import time_replays
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops.nn import NVFP4MoE
 
 # "cudart" is a device plugin that gives Paddle's CPU wheel a place in CUDA memory.
 paddle.set_device("gpu" if paddle.is_compiled_with_cuda() else "cudart")
@@ -20,8 +22,37 @@ def to_paddle(tensor: torch.Tensor) -> paddle.Tensor:
     return paddle.to_tensor(tensor.contiguous().view(bits).cpu().numpy())
 
 
-def time_paddle(work: Callable[[], paddle.Tensor]) -> tuple[float, np.ndarray]:
-    """Microseconds, and what the last timed replay computed."""
+def to_torch(bits: np.ndarray) -> torch.Tensor:
+    """From the `numpy()` of a bfloat16 tensor."""
+    return torch.from_numpy(bits).view(BF16).to(DEVICE)
+
+
+def normal(*shape: int) -> torch.Tensor:
+    """Weights with a gain of 1."""
+    return (torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5).to(BF16)
+
+
+def random_entry(key: str, blank: paddle.Tensor) -> np.ndarray:
+    shape = tuple(blank.shape)
+    if blank.dtype == paddle.bfloat16:
+        return normal(*shape).view(torch.uint16).cpu().numpy()
+    if blank.dtype == paddle.uint8:
+        low, high = (0x60, 0x7F) if key.endswith("scale") else (0, 256)
+        return torch.randint(low, high, shape, dtype=torch.uint8, device=DEVICE).cpu().numpy()
+    return np.full(shape, 3e-5 if key.endswith("scale_2") else 0, np.float32)
+
+
+def random_block(shape: Shape, **options: Any) -> NVFP4MoE:
+    block = NVFP4MoE(shape.hidden, shape.intermediate, shape.experts, shape.topk, **options)
+    state = block.state_dict()
+    block.set_state_dict({key: random_entry(key, blank) for key, blank in state.items()})
+    return block
+
+
+def time_paddle(
+    work: Callable[[], paddle.Tensor], before: Callable[[], object] | None = None
+) -> tuple[float, np.ndarray]:
+    """Microseconds, and what the last timed replay computed. `before` is `time_replays`'s."""
     work()
     paddle.device.synchronize()
     graph = CUDAGraph()
@@ -31,7 +62,7 @@ def time_paddle(work: Callable[[], paddle.Tensor]) -> tuple[float, np.ndarray]:
     stream = paddle.device.current_stream().stream_base
     handle = stream.cuda_stream if paddle.is_compiled_with_cuda() else stream.raw_stream
     with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
-        microseconds = time_replays(graph.replay)
+        microseconds = time_replays(graph.replay, before)
     result = out.numpy()
     graph.reset()
     return microseconds, result
@@ -58,9 +89,12 @@ class Ours:
     def compile_jobs(self, tokens: int) -> list[Callable[[], object]]:
         return []
 
-    def measure(self, batch: Batch) -> tuple[float, torch.Tensor]:
+    def measure(
+        self, batch: Batch, before: Callable[[], object] | None = None, **options: Any
+    ) -> tuple[float, torch.Tensor]:
         x, ids, weights = map(to_paddle, batch)
         microseconds, out = time_paddle(
-            lambda: F.fused_moe(x, self.experts, ids, weights, precision=self.precision)
+            lambda: F.fused_moe(x, self.experts, ids, weights, precision=self.precision, **options),
+            before,
         )
-        return microseconds, torch.from_numpy(out).view(BF16).to(DEVICE)
+        return microseconds, to_torch(out)

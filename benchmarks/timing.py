@@ -12,8 +12,8 @@ REPLAYS = 21
 WARM_UP = 2
 
 
-def time_replays(replay: Callable[[], object]) -> float:
-    """Microseconds, on PyTorch's current stream."""
+def time_replays(replay: Callable[[], object], before: Callable[[], object] | None = None) -> float:
+    """Microseconds, on PyTorch's current stream. `before` follows each eviction, untimed."""
     # Evict by reading: writing would leave dirty lines for the timed kernels to pay for.
     # The read also keeps the GPU busy while the host queues the replay.
     evict = torch.zeros(128 << 20, device=DEVICE)
@@ -22,6 +22,8 @@ def time_replays(replay: Callable[[], object]) -> float:
     ]
     for start, end in events:
         evict.sum()
+        if before:
+            before()
         start.record()
         replay()
         end.record()
