@@ -45,19 +45,24 @@ class PrefillBlock {
     if (config_.device_chooses && uniform(__ldcg(&workspace_.plan->token_tiles)) == 0) return;
 
     if (role < 0) {
-      if constexpr (Traits::kHopper) ptx::setmaxnreg_inc<224>();
+      if constexpr (Traits::kHopper) ptx::setmaxnreg_inc<kConsumerRegisters>();
       Consumer<Traits> consumer(pipeline_, config_.stages, warp / kConsumerWarps,
                                 problem_.gemms[0].weights);
       consumer.run(problem_.gemms, problem_.num_gemms,
                    [](int, const WorkTile&, auto&) { return true; });
     } else {
-      if constexpr (Traits::kHopper) ptx::setmaxnreg_dec<56>();
+      if constexpr (Traits::kHopper) ptx::setmaxnreg_dec<kProducerRegisters>();
       role == 0 ? schedule() : role == 1 ? load_weights() : load_tokens();
       ptx::cp_async_wait_all();
     }
   }
 
  private:
+  // The main loop is written for two slices of fragments, but ptxas moves conversions up across the
+  // wait that frees one. With 224 registers, CUDA 12.6's then runs out beside the widest tile, and
+  // serializes every wgmma of the kernel. 232 leave room for a third slice.
+  static constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
+
   // This warp alone pays for the chain of dependent loads from the counter to a work tile.
   MOE_DEVICE void schedule() {
     const auto claim = [&] {
