@@ -17,8 +17,9 @@ class NoGradient(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        operator = context.operator.removesuffix("_v2")
         raise NotImplementedError(
-            f"paddle_moe_ops has no gradient for {context.operator}, which is for inference. To "
+            f"paddle_moe_ops has no gradient for {operator}, which is for inference. To "
             "train around it, call it under paddle.no_grad(), or detach its inputs"
         )
 

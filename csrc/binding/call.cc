@@ -20,7 +20,21 @@ static bool has_place(const Tensor& tensor) {
 #endif
 }
 
-Call::Call(const Tensor& tensor, std::string name) : name_(std::move(name)) {
+static uintptr_t address_of(const Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.data());
+}
+
+static size_t bytes_of(const Tensor& tensor) {
+  return tensor.numel() * phi::SizeOf(tensor.dtype());
+}
+
+static bool overlap(const Tensor& a, const Tensor& b) {
+  return a.initialized() && b.initialized() && b.numel() > 0 &&
+         address_of(a) < address_of(b) + bytes_of(b) && address_of(b) < address_of(a) + bytes_of(a);
+}
+
+Call::Call(const Tensor& tensor, std::string name, const Tensor* out)
+    : name_(std::move(name)), out_(out) {
   require(tensor.initialized() || (tensor.defined() && tensor.numel() == 0), name_,
           " holds no data");
   if (!has_place(tensor)) {
@@ -40,14 +54,19 @@ Call::Call(const Tensor& tensor, std::string name) : name_(std::move(name)) {
 #endif
 }
 
-void* Call::aligned_data(const Tensor& tensor, const std::string& name) {
-  if (tensor.numel() == 0) return nullptr;
+void Call::require_here(const Tensor& tensor, const std::string& name) const {
   require(tensor.initialized(), name, " holds no data");
   require(tensor.place() == place_, name, " must be on ", place_, " like ", name_, ", but is on ",
           tensor.place());
+}
+
+void* Call::aligned_data(const Tensor& tensor, const std::string& name) {
+  if (tensor.numel() == 0) return nullptr;
+  require_here(tensor, name);
+  require(!out_ || !overlap(tensor, *out_), "out must not overlap ", name);
   void* const data = const_cast<void*>(tensor.data());
   if (reinterpret_cast<uintptr_t>(data) % 16 == 0) return data;
-  const size_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());
+  const size_t bytes = bytes_of(tensor);
   void* const aligned = workspace(bytes);
   copy(aligned, data, bytes);
   return aligned;
@@ -64,6 +83,21 @@ GlobalScale Call::global_scale(const Tensor& scale, const std::string& name, con
 DType Call::activation_type(const Tensor& x, const std::string& name) const {
   if (is_gpu_) require_dtype(x, name + " on a GPU", {DataType::BFLOAT16, DataType::FLOAT16});
   return float_type(x, name);
+}
+
+Tensor Call::output(const Shape& shape, DataType dtype) const {
+  if (!out_) return empty(shape, dtype);
+  Tensor out = *out_;
+  require(out.initialized() || (out.defined() && out.numel() == 0), "out holds no data");
+  require_dtype(out, "out", {dtype});
+  require_shape(out, "out", shape);
+  if (out.numel() == 0) return out;
+  require_here(out, "out");
+  const uintptr_t excess = address_of(out) % 16;
+  require(excess == 0, "out must be aligned to 16 bytes, but starts ", excess, " bytes past that");
+  // Autograd then refuses a backward pass that had saved the old values.
+  out.bump_inplace_version();
+  return out;
 }
 
 Tensor Call::empty(const Shape& shape, DataType dtype) const {

@@ -11,10 +11,12 @@ namespace moe::binding {
 // Releasing that memory on return is safe, as Paddle's allocator reuses it in stream order.
 class Call {
  public:
-  // The operator runs where `tensor` is.
-  Call(const Tensor& tensor, std::string name);
+  // The operator runs where `tensor` is. `out` is the caller's own tensor for the result, which
+  // must be dense and outlive this.
+  Call(const Tensor& tensor, std::string name, const Tensor* out = nullptr);
 
-  // The data of a dense tensor on this device. An unaligned view is copied first.
+  // The data of a dense tensor on this device. An unaligned view is copied first, in stream order,
+  // so a graph copies it anew at each replay. One that overlaps `out` is refused.
   template <typename T = void>
   T* input(const Tensor& tensor, const std::string& name) {
     return static_cast<T*>(aligned_data(tensor, name));
@@ -25,6 +27,9 @@ class Call {
 
   // The type of an input that goes to the tensor cores, which take no float32.
   DType activation_type(const Tensor& x, const std::string& name) const;
+
+  // The caller's `out`, checked, or else a new tensor.
+  Tensor output(const Shape& shape, DataType dtype) const;
 
   Tensor empty(const Shape& shape, DataType dtype) const;
   void* workspace(size_t bytes);
@@ -52,8 +57,10 @@ class Call {
 
  private:
   void* aligned_data(const Tensor& tensor, const std::string& name);
+  void require_here(const Tensor& tensor, const std::string& name) const;
 
   std::string name_;
+  const Tensor* out_;
   phi::Place place_;
   bool is_gpu_ = false;
   cuda::Stream stream_{};

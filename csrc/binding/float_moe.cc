@@ -5,11 +5,12 @@
 namespace moe::binding {
 
 std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
-                              const OptionalTensor& weights, const OptionalTensor& gate,
-                              const Tensor& up, const Tensor& down, const OptionalTensor& gate_bias,
-                              const OptionalTensor& up_bias, const OptionalTensor& down_bias,
-                              const std::string& activation, float limit, int64_t expert_offset,
-                              bool weigh_inputs) {
+                              const OptionalTensor& weights, const OptionalTensor& expert_map,
+                              const OptionalTensor& gate, const Tensor& up, const Tensor& down,
+                              const OptionalTensor& gate_bias, const OptionalTensor& up_bias,
+                              const OptionalTensor& down_bias, const std::string& activation,
+                              float limit, int64_t expert_offset, bool weigh_inputs,
+                              bool batch_invariant) {
   Call call(up, "experts");
   const Shape size = up.shape(), shape = shape_of(x, "x", 1, "[..., H]");
   require(size.size() == 3, "up must have shape [E, I, H], but has ", size);
@@ -19,7 +20,6 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
   require_width(hidden, "H");
   require_width(intermediate, "I");
   require_shape(x, "x", ending_in(shape, 1, {hidden}));
-  require(expert_offset >= 0, "expert_offset must not be negative, but is ", expert_offset);
 
   const DType dtype = call.activation_type(x, "x"), weight_dtype = float_type(up, "up");
   const auto values_of = [&](const Tensor& values, const char* name, const Shape& expected) {
@@ -36,6 +36,7 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
   e.up_bias = floats_of(call, up_bias, "up_bias", {experts, intermediate});
   e.down_bias = floats_of(call, down_bias, "down_bias", {experts, hidden});
   e.activation = {activation_named(activation), limit};
+  e.batch_invariant = batch_invariant;
   const void* const rows = call.input(x, "x");
   const int64_t tokens = x.numel() / hidden;
   // The registry has turned the empty ids of an empty batch into none.
@@ -44,10 +45,11 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
   if (ids) {
     require(weights.is_initialized(), "topk_ids needs topk_weights");
     MoeParams p{e, rows, nullptr, dtype, tokens, routes_of(call, shape, *ids, *weights), nullptr};
-    p.routes.routed = experts, p.routes.expert_offset = expert_offset;
+    place_experts(call, p.routes, experts, expert_offset, expert_map);
     p.routes.weigh_inputs = weigh_inputs;
     return {run_moe(call, p, x)};
   }
+  require(!expert_map, "expert_map needs topk_ids");
   require(experts == 1, "without topk_ids there must be one expert, but there are ", experts);
   require(!weights || !(weigh_inputs || down_bias),
           "with weigh_inputs or a down_bias, topk_weights needs topk_ids");
@@ -60,8 +62,30 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
   return {run_moe(call, p, x)};
 }
 
+static std::vector<Tensor> float_moe_v1(
+    const Tensor& x, const OptionalTensor& ids, const OptionalTensor& weights,
+    const OptionalTensor& gate, const Tensor& up, const Tensor& down,
+    const OptionalTensor& gate_bias, const OptionalTensor& up_bias, const OptionalTensor& down_bias,
+    const std::string& activation, float limit, int64_t expert_offset, bool weigh_inputs) {
+  return float_moe(x, ids, weights, paddle::none, gate, up, down, gate_bias, up_bias, down_bias,
+                   activation, limit, expert_offset, weigh_inputs, false);
+}
+
 }  // namespace moe::binding
 
+PD_BUILD_OP(moe_ops_float_moe_v2)
+    .Inputs({"x", paddle::Optional("topk_ids"), paddle::Optional("topk_weights"),
+             paddle::Optional("expert_map"), paddle::Optional("gate"), "up", "down",
+             paddle::Optional("gate_bias"), paddle::Optional("up_bias"),
+             paddle::Optional("down_bias")})
+    .Attrs({"activation: std::string", "limit: float", "expert_offset: int64_t",
+            "weigh_inputs: bool", "batch_invariant: bool"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(moe::binding::float_moe))
+    .SetInferShapeFn(moe::binding::shape_of_x)
+    .SetInferDtypeFn(moe::binding::dtype_of_x);
+
+// Programs that were exported by release 1 hold this signature.
 PD_BUILD_OP(moe_ops_float_moe)
     .Inputs({"x", paddle::Optional("topk_ids"), paddle::Optional("topk_weights"),
              paddle::Optional("gate"), "up", "down", paddle::Optional("gate_bias"),
@@ -69,6 +93,6 @@ PD_BUILD_OP(moe_ops_float_moe)
     .Attrs({"activation: std::string", "limit: float", "expert_offset: int64_t",
             "weigh_inputs: bool"})
     .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(moe::binding::float_moe))
+    .SetKernelFn(PD_KERNEL(moe::binding::float_moe_v1))
     .SetInferShapeFn(moe::binding::shape_of_x)
     .SetInferDtypeFn(moe::binding::dtype_of_x);

@@ -45,21 +45,23 @@ int describe(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
   gate_up, down, gate_scale, up_scale, down_scale, gate_bias, up_bias, down_bias, up_input_scale, \
       down_input_scale, hidden, intermediate, shared, layout, activation, limit, same_input
 
-std::vector<Tensor> fused_moe_v2(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                                 const OptionalTensor& shared_weights,
-                                 const OptionalTensor& shared_output, MOE_EXPERTS_PARAMETERS,
-                                 int64_t expert_offset, bool weigh_inputs) {
-  Call call(gate_up, "experts");
+std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const Tensor& ids,
+                              const Tensor& weights, const OptionalTensor& shared_weights,
+                              const OptionalTensor& shared_output, const OptionalTensor& expert_map,
+                              MOE_EXPERTS_PARAMETERS, int64_t expert_offset, bool weigh_inputs,
+                              bool batch_invariant) {
+  Call call(gate_up, "experts", out.get_ptr());
   MoeParams p{};
   const int routed = describe(p, call, MOE_EXPERTS_ARGUMENTS);
-  require(expert_offset >= 0, "expert_offset must not be negative, but is ", expert_offset);
+  p.batch_invariant = batch_invariant;
   const Shape shape = shape_of(x, "x", 1, "[T, H]");
   require_shape(x, "x", ending_in(shape, 1, {hidden}));
 
   p.dtype = call.activation_type(x, "x"), p.x = call.input(x, "x");
   p.tokens = x.numel() / hidden;
   p.routes = routes_of(call, shape, ids, weights);
-  p.routes.routed = routed, p.routes.shared = shared, p.routes.expert_offset = expert_offset;
+  place_experts(call, p.routes, routed, expert_offset, expert_map);
+  p.routes.shared = shared;
   if (shared_output) {
     require_dtype(*shared_output, "shared_output", {x.dtype()});
     require_shape(*shared_output, "shared_output", shape);
@@ -78,24 +80,32 @@ std::vector<Tensor> fused_moe_v2(const Tensor& x, const Tensor& ids, const Tenso
   return {run_moe(call, p, x)};
 }
 
-std::vector<Tensor> fused_moe(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                              const OptionalTensor& shared_weights, MOE_EXPERTS_PARAMETERS,
-                              int64_t expert_offset, bool weigh_inputs) {
-  return fused_moe_v2(x, ids, weights, shared_weights, paddle::none, MOE_EXPERTS_ARGUMENTS,
-                      expert_offset, weigh_inputs);
-}
-
-std::vector<Tensor> fused_moe_masked(const Tensor& x, const Tensor& masked_m,
-                                     MOE_EXPERTS_PARAMETERS) {
-  Call call(gate_up, "experts");
+std::vector<Tensor> fused_moe_masked(const OptionalTensor& out, const Tensor& x,
+                                     const Tensor& masked_m, MOE_EXPERTS_PARAMETERS,
+                                     bool batch_invariant) {
+  Call call(gate_up, "experts", out.get_ptr());
   GroupedMoeParams p{};
   const int routed = describe(p, call, MOE_EXPERTS_ARGUMENTS);
+  p.batch_invariant = batch_invariant;
   const Shape shape{routed, shape_of(x, "x", 3, "[E, M, H]")[1], hidden};
   require_shape(x, "x", shape);
 
   p.dtype = call.activation_type(x, "x"), p.x = call.input(x, "x");
   p.groups = groups_of(call, Groups::kMasked, masked_m, routed, shape[1]);
   return {run_moe(call, p, x)};
+}
+
+static std::vector<Tensor> fused_moe_v1(const Tensor& x, const Tensor& ids, const Tensor& weights,
+                                        const OptionalTensor& shared_weights,
+                                        MOE_EXPERTS_PARAMETERS, int64_t expert_offset,
+                                        bool weigh_inputs) {
+  return fused_moe(paddle::none, x, ids, weights, shared_weights, paddle::none, paddle::none,
+                   MOE_EXPERTS_ARGUMENTS, expert_offset, weigh_inputs, false);
+}
+
+static std::vector<Tensor> fused_moe_masked_v1(const Tensor& x, const Tensor& masked_m,
+                                               MOE_EXPERTS_PARAMETERS) {
+  return fused_moe_masked(paddle::none, x, masked_m, MOE_EXPERTS_ARGUMENTS, false);
 }
 
 }  // namespace moe::binding
@@ -110,20 +120,30 @@ std::vector<Tensor> fused_moe_masked(const Tensor& x, const Tensor& masked_m,
 
 PD_BUILD_OP(moe_ops_fused_moe_v2)
     .Inputs({"x", "topk_ids", "topk_weights", paddle::Optional("shared_weights"),
-             paddle::Optional("shared_output"), MOE_EXPERTS_INPUTS})
-    .Attrs({MOE_EXPERTS_ATTRIBUTES, "expert_offset: int64_t", "weigh_inputs: bool"})
+             paddle::Optional("shared_output"), paddle::Optional("expert_map"), MOE_EXPERTS_INPUTS})
+    .Attrs({MOE_EXPERTS_ATTRIBUTES, "expert_offset: int64_t", "weigh_inputs: bool",
+            "batch_invariant: bool"})
     .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(moe::binding::fused_moe_v2))
+    .SetKernelFn(PD_KERNEL(moe::binding::Allocating<moe::binding::fused_moe>::run))
     .SetInferShapeFn(moe::binding::shape_of_x)
     .SetInferDtypeFn(moe::binding::dtype_of_x);
 
-// Programs that were exported by release 1 hold this signature.
+PD_BUILD_OP(moe_ops_fused_moe_masked_v2)
+    .Inputs({"x", "masked_m", MOE_EXPERTS_INPUTS})
+    .Attrs({MOE_EXPERTS_ATTRIBUTES, "batch_invariant: bool"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(moe::binding::Allocating<moe::binding::fused_moe_masked>::run))
+    .SetInferShapeFn(moe::binding::shape_of_x)
+    .SetInferDtypeFn(moe::binding::dtype_of_x);
+
+// Programs that were exported by release 1 hold these signatures.
+
 PD_BUILD_OP(moe_ops_fused_moe)
     .Inputs({"x", "topk_ids", "topk_weights", paddle::Optional("shared_weights"),
              MOE_EXPERTS_INPUTS})
     .Attrs({MOE_EXPERTS_ATTRIBUTES, "expert_offset: int64_t", "weigh_inputs: bool"})
     .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(moe::binding::fused_moe))
+    .SetKernelFn(PD_KERNEL(moe::binding::fused_moe_v1))
     .SetInferShapeFn(moe::binding::shape_of_x)
     .SetInferDtypeFn(moe::binding::dtype_of_x);
 
@@ -131,6 +151,6 @@ PD_BUILD_OP(moe_ops_fused_moe_masked)
     .Inputs({"x", "masked_m", MOE_EXPERTS_INPUTS})
     .Attrs({MOE_EXPERTS_ATTRIBUTES})
     .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(moe::binding::fused_moe_masked))
+    .SetKernelFn(PD_KERNEL(moe::binding::fused_moe_masked_v1))
     .SetInferShapeFn(moe::binding::shape_of_x)
     .SetInferDtypeFn(moe::binding::dtype_of_x);

@@ -15,7 +15,8 @@ std::vector<Shape> gemm_shapes(const std::vector<Shape>& inputs,
 std::vector<DataType> gemm_dtypes(const std::vector<DataType>& inputs,
                                   const std::vector<std::vector<DataType>>&,
                                   const Attributes& attributes) {
-  const auto dtype = paddle::any_cast<std::string>(attributes.back());
+  constexpr int kDtype = 4;  // its place among the attributes
+  const auto dtype = paddle::any_cast<std::string>(attributes.at(kDtype));
   return {dtype.empty() ? inputs[0] : float_type_named(dtype)};
 }
 
@@ -63,15 +64,15 @@ void dequantize_and_multiply(Call& call, DequantizeRowsParams x, GemmParams p) {
   multiply(call, p);
 }
 
-std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
+std::vector<Tensor> gemm(const OptionalTensor& out, const Tensor& x, const OptionalTensor& x_scales,
                          const OptionalTensor& x_global, const OptionalTensor& counts,
                          const OptionalTensor& bias, const Tensor& weight, const Tensor& scale,
                          int64_t n, int64_t k, int64_t layout, const std::string& grouping,
-                         const std::string& dtype) {
+                         const std::string& dtype, bool batch_invariant) {
   require_layout(layout);
   require_width(n, "N");
   require_width(k, "K");
-  Call call(weight, "weight");
+  Call call(weight, "weight", out.get_ptr());
   // The registry turns an optional tensor with no elements into none, so those of x cannot tell.
   const bool is_nvfp4 = !dtype.empty();
   Shape shape = x.shape();
@@ -84,6 +85,7 @@ std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
   const Shape matrices = ending_in(weight.shape(), 3), columns = ending_in(matrices, 0, {n});
 
   GemmParams p{};
+  p.batch_invariant = batch_invariant;
   p.groups = groups_in(call, shape, matrices, counts, grouping);
   require_rows(p.groups);
   require(shape.back() == k, "x must have shape ", ending_in(shape, 1, {k}), ", but has ", shape);
@@ -94,10 +96,11 @@ std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
     p.bias_dtype = float_type(*bias, "bias"), p.bias = call.input(*bias, "bias");
   }
   if (!is_nvfp4) p.dtype = call.activation_type(x, "x");
-  Tensor out = call.empty(ending_in(shape, 1, {n}), is_nvfp4 ? float_type_named(dtype) : x.dtype());
-  p.out = data_of(out);
-  if (is_nvfp4) p.dtype = call.activation_type(out, "dtype");
-  if (p.groups.total_rows() == 0) return {out};
+  Tensor result =
+      call.output(ending_in(shape, 1, {n}), is_nvfp4 ? float_type_named(dtype) : x.dtype());
+  p.out = data_of(result);
+  if (is_nvfp4) p.dtype = call.activation_type(result, "dtype");
+  if (p.groups.total_rows() == 0) return {result};
 
   if (is_nvfp4) {
     DequantizeRowsParams rows{};
@@ -110,10 +113,10 @@ std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
     p.x = call.input(x, "x");
     multiply(call, p);
   }
-  return {out};
+  return {result};
 }
 
-std::vector<Tensor> float_linear(const Tensor& x, const Tensor& weight) {
+std::vector<Tensor> float_linear(const Tensor& x, const Tensor& weight, bool batch_invariant) {
   Call call(weight, "weight");
   const Shape size = weight.shape(), shape = shape_of(x, "x", 1, "[..., K]");
   require(size.size() == 2, "weight must have shape [N, K], but has ", size);
@@ -122,6 +125,7 @@ std::vector<Tensor> float_linear(const Tensor& x, const Tensor& weight) {
   require_shape(x, "x", ending_in(shape, 1, {size[1]}));
 
   GemmParams p{};
+  p.batch_invariant = batch_invariant;
   p.groups = dense_group(x.numel() / size[1]);
   require_rows(p.groups);
   p.dtype = call.activation_type(x, "x");
@@ -134,21 +138,56 @@ std::vector<Tensor> float_linear(const Tensor& x, const Tensor& weight) {
   return {out};
 }
 
+static std::vector<Tensor> gemm_v1(const Tensor& x, const OptionalTensor& x_scales,
+                                   const OptionalTensor& x_global, const OptionalTensor& counts,
+                                   const OptionalTensor& bias, const Tensor& weight,
+                                   const Tensor& scale, int64_t n, int64_t k, int64_t layout,
+                                   const std::string& grouping, const std::string& dtype) {
+  return gemm(paddle::none, x, x_scales, x_global, counts, bias, weight, scale, n, k, layout,
+              grouping, dtype, false);
+}
+
+static std::vector<Tensor> float_linear_v1(const Tensor& x, const Tensor& weight) {
+  return float_linear(x, weight, false);
+}
+
 }  // namespace moe::binding
 
-PD_BUILD_OP(moe_ops_gemm)
-    .Inputs({"x", paddle::Optional("x_scales"), paddle::Optional("x_global_scale"),
-             paddle::Optional("counts"), paddle::Optional("bias"), "weight", "weight_scale"})
-    .Attrs({"n: int64_t", "k: int64_t", "layout: int64_t", "grouping: std::string",
-            "dtype: std::string"})
+#define MOE_GEMM_INPUTS                                                  \
+  "x", paddle::Optional("x_scales"), paddle::Optional("x_global_scale"), \
+      paddle::Optional("counts"), paddle::Optional("bias"), "weight", "weight_scale"
+#define MOE_GEMM_ATTRIBUTES \
+  "n: int64_t", "k: int64_t", "layout: int64_t", "grouping: std::string", "dtype: std::string"
+
+PD_BUILD_OP(moe_ops_gemm_v2)
+    .Inputs({MOE_GEMM_INPUTS})
+    .Attrs({MOE_GEMM_ATTRIBUTES, "batch_invariant: bool"})
     .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(moe::binding::gemm))
+    .SetKernelFn(PD_KERNEL(moe::binding::Allocating<moe::binding::gemm>::run))
+    .SetInferShapeFn(moe::binding::gemm_shapes)
+    .SetInferDtypeFn(moe::binding::gemm_dtypes);
+
+PD_BUILD_OP(moe_ops_float_linear_v2)
+    .Inputs({"x", "weight"})
+    .Attrs({"batch_invariant: bool"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(moe::binding::float_linear))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::linear_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::linear_dtypes));
+
+// Programs that were exported by release 1 hold these signatures.
+
+PD_BUILD_OP(moe_ops_gemm)
+    .Inputs({MOE_GEMM_INPUTS})
+    .Attrs({MOE_GEMM_ATTRIBUTES})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(moe::binding::gemm_v1))
     .SetInferShapeFn(moe::binding::gemm_shapes)
     .SetInferDtypeFn(moe::binding::gemm_dtypes);
 
 PD_BUILD_OP(moe_ops_float_linear)
     .Inputs({"x", "weight"})
     .Outputs({"out"})
-    .SetKernelFn(PD_KERNEL(moe::binding::float_linear))
+    .SetKernelFn(PD_KERNEL(moe::binding::float_linear_v1))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::linear_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::linear_dtypes));

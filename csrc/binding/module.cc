@@ -31,6 +31,13 @@ auto entry(std::vector<Tensor> (*op)(Args...)) {
   return [op](FromPython<Args>... args) { return op(to_paddle(args)...); };
 }
 
+// Two entries: `name` takes the registered op's arguments, and `name`_into takes `out` before them.
+template <auto op>
+void define_with_out(pybind11::module_& module, const std::string& name) {
+  module.def(name.c_str(), entry(Allocating<op>::run));
+  module.def((name + "_into").c_str(), entry(op));
+}
+
 }  // namespace
 }  // namespace moe::binding
 
@@ -39,17 +46,17 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.attr("LAYOUT_VERSION") = moe::packed::kVersion;
   module.def("partial_rope_grad", entry(partial_rope_grad));
   module.def("partial_rope_inplace", entry(partial_rope_inplace));
-  module.def("router_logits", entry(router_logits));
+  module.def("router_logits_v2", entry(router_logits));
   module.def("route", entry(route));
   module.def("router", entry(router));
-  module.def("fused_moe_v2", entry(fused_moe_v2));
-  module.def("fused_moe_masked", entry(fused_moe_masked));
-  module.def("gemm", entry(gemm));
+  define_with_out<fused_moe>(module, "fused_moe_v2");
+  define_with_out<fused_moe_masked>(module, "fused_moe_masked_v2");
+  define_with_out<gemm>(module, "gemm_v2");
   module.def("quantize_rows", entry(quantize_rows));
   module.def("add", entry(add));
   module.def("round_activations", entry(round_activations));
-  module.def("float_linear", entry(float_linear));
-  module.def("float_moe", entry(float_moe));
+  module.def("float_linear_v2", entry(float_linear));
+  module.def("float_moe_v2", entry(float_moe));
 
   module.def("sort_tokens", entry(sort_tokens));
   module.def("pack_tokens", entry(pack_tokens));

@@ -1,6 +1,8 @@
 // What the MoEs of packed and of float weights have in common.
 #pragma once
 
+#include <limits>
+
 #include "binding/operands.h"
 #include "ops/fused_moe.h"
 
@@ -44,10 +46,25 @@ inline Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Ten
   return routes;
 }
 
-// These two allocate the result, which is like `x`, and fill it.
+// Says which ids lead to which of the `routed` experts.
+inline void place_experts(Call& call, Routes& routes, int routed, int64_t expert_offset,
+                          const OptionalTensor& expert_map) {
+  require(expert_offset >= 0, "expert_offset must not be negative, but is ", expert_offset);
+  routes.routed = routed, routes.expert_offset = expert_offset;
+  if (!expert_map) return;
+  require(expert_offset == 0, "with an expert_map, expert_offset must be 0, but is ",
+          expert_offset);
+  require_dtype(*expert_map, "expert_map", {DataType::INT32});
+  const Shape shape = expert_map->shape();
+  require(shape.size() == 1 && shape[0] > 0 && shape[0] <= std::numeric_limits<int>::max(),
+          "expert_map must have shape [all experts], an entry for each id, but has ", shape);
+  routes.expert_map = call.input<int32_t>(*expert_map, "expert_map"), routes.mapped_ids = shape[0];
+}
+
+// These two fill the call's output, which is like `x`, and return it.
 
 inline Tensor run_moe(Call& call, MoeParams& p, const Tensor& x) {
-  Tensor out = call.empty(x.shape(), x.dtype());
+  Tensor out = call.output(x.shape(), x.dtype());
   p.out = data_of(out);
   if (p.out)
     call.run(p, cpu::fused_moe, [&](auto stream) {
@@ -58,7 +75,7 @@ inline Tensor run_moe(Call& call, MoeParams& p, const Tensor& x) {
 
 inline Tensor run_moe(Call& call, GroupedMoeParams& p, const Tensor& x) {
   require_rows(p.groups);
-  Tensor out = call.empty(x.shape(), x.dtype());
+  Tensor out = call.output(x.shape(), x.dtype());
   p.out = data_of(out);
   if (p.out)
     call.run(p, cpu::grouped_moe, [&](auto stream) {

@@ -5,8 +5,18 @@
 
 namespace moe::binding {
 
-std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
-                                  const OptionalTensor& bias);
+// An operator whose first parameter is `out` writes its result there, if that is given. Only a
+// direct entry can pass one. `Allocating<op>::run` is the operator without that parameter.
+template <auto op>
+struct Allocating;
+
+template <typename... Args, std::vector<Tensor> (*op)(const OptionalTensor&, Args...)>
+struct Allocating<op> {
+  static std::vector<Tensor> run(Args... args) { return op(paddle::none, args...); }
+};
+
+std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                                  bool batch_invariant);
 
 // The forward pass has none, as only the registry records it for autograd.
 std::vector<Tensor> partial_rope_grad(const Tensor& out_grad, const Tensor& cos, const Tensor& sin);
@@ -24,20 +34,21 @@ std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int6
 std::vector<Tensor> router(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                            const OptionalTensor& correction_bias, int64_t top_k,
                            const std::string& scoring, int64_t groups, int64_t kept_groups,
-                           bool renormalize, float scaling);
+                           bool renormalize, float scaling, bool batch_invariant);
 
 std::vector<Tensor> add(const Tensor& x, const Tensor& y);
 std::vector<Tensor> round_activations(const Tensor& x, const Tensor& input_scale);
 
-std::vector<Tensor> float_linear(const Tensor& x, const Tensor& weight);
+std::vector<Tensor> float_linear(const Tensor& x, const Tensor& weight, bool batch_invariant);
 
 // Without `ids`, every token goes to the one expert, with `weights` [..., 1] or else with 1.
 std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
-                              const OptionalTensor& weights, const OptionalTensor& gate,
-                              const Tensor& up, const Tensor& down, const OptionalTensor& gate_bias,
-                              const OptionalTensor& up_bias, const OptionalTensor& down_bias,
-                              const std::string& activation, float limit, int64_t expert_offset,
-                              bool weigh_inputs);
+                              const OptionalTensor& weights, const OptionalTensor& expert_map,
+                              const OptionalTensor& gate, const Tensor& up, const Tensor& down,
+                              const OptionalTensor& gate_bias, const OptionalTensor& up_bias,
+                              const OptionalTensor& down_bias, const std::string& activation,
+                              float limit, int64_t expert_offset, bool weigh_inputs,
+                              bool batch_invariant);
 
 // A registered op takes no struct, so both MoEs spell out the fields of a PackedExperts.
 #define MOE_EXPERTS_PARAMETERS                                                           \
@@ -48,21 +59,23 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
       int64_t hidden, int64_t intermediate, int64_t shared, int64_t layout,              \
       const std::string &activation, float limit, bool same_input
 
-std::vector<Tensor> fused_moe_v2(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                                 const OptionalTensor& shared_weights,
-                                 const OptionalTensor& shared_output, MOE_EXPERTS_PARAMETERS,
-                                 int64_t expert_offset, bool weigh_inputs);
+std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const Tensor& ids,
+                              const Tensor& weights, const OptionalTensor& shared_weights,
+                              const OptionalTensor& shared_output, const OptionalTensor& expert_map,
+                              MOE_EXPERTS_PARAMETERS, int64_t expert_offset, bool weigh_inputs,
+                              bool batch_invariant);
 
-std::vector<Tensor> fused_moe_masked(const Tensor& x, const Tensor& masked_m,
-                                     MOE_EXPERTS_PARAMETERS);
+std::vector<Tensor> fused_moe_masked(const OptionalTensor& out, const Tensor& x,
+                                     const Tensor& masked_m, MOE_EXPERTS_PARAMETERS,
+                                     bool batch_invariant);
 
 // With `x_scales` and `x_global`, `x` holds NVFP4 codes, and `dtype` names the result's type;
 // otherwise it is empty. `grouping` is "dense", "contiguous" or "masked".
-std::vector<Tensor> gemm(const Tensor& x, const OptionalTensor& x_scales,
+std::vector<Tensor> gemm(const OptionalTensor& out, const Tensor& x, const OptionalTensor& x_scales,
                          const OptionalTensor& x_global, const OptionalTensor& counts,
                          const OptionalTensor& bias, const Tensor& weight, const Tensor& scale,
                          int64_t n, int64_t k, int64_t layout, const std::string& grouping,
-                         const std::string& dtype);
+                         const std::string& dtype, bool batch_invariant);
 
 std::vector<Tensor> quantize_rows(const Tensor& x, const Tensor& global,
                                   const OptionalTensor& masked_m, bool silu_and_mul, bool inverted,

@@ -45,7 +45,7 @@ std::vector<DataType> route_dtypes(const DataType&, const paddle::optional<DataT
 
 std::vector<Shape> router_shapes(const Shape& x, const Shape&, const paddle::optional<Shape>&,
                                  const paddle::optional<Shape>&, int64_t top_k, const std::string&,
-                                 int64_t, int64_t, bool, float) {
+                                 int64_t, int64_t, bool, float, bool) {
   return {ending_in(x, 1, {top_k}), ending_in(x, 1, {top_k})};
 }
 
@@ -56,7 +56,7 @@ std::vector<DataType> router_dtypes(const DataType&, const DataType&,
 }
 
 Tensor logits_of(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                 bool route_follows) {
+                 bool batch_invariant, bool route_follows) {
   Call call(weight, "weight");
   const Shape size = weight.shape(), x_shape = shape_of(x, "x", 1, "[..., H]");
   const int64_t experts = experts_of(weight);
@@ -68,7 +68,7 @@ Tensor logits_of(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
   p.x = call.input(x, "x"), p.weight = call.input(weight, "weight");
   p.bias = floats_of(call, bias, "bias", {experts});
   p.tokens = count_of(ending_in(x_shape, 1)), p.experts = experts, p.hidden = size[1];
-  p.route_follows = route_follows;
+  p.batch_invariant = batch_invariant, p.route_follows = route_follows;
   Tensor logits = call.empty(logits_shapes(x_shape, size, {})[0], DataType::FLOAT32);
   p.logits = data_of<float>(logits);
   if (p.tokens > 0)
@@ -113,9 +113,9 @@ std::vector<Tensor> run_route(RouteParams p, const Tensor& logits, const Optiona
 
 }  // namespace
 
-std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight,
-                                  const OptionalTensor& bias) {
-  return {logits_of(x, weight, bias, false)};
+std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                                  bool batch_invariant) {
+  return {logits_of(x, weight, bias, batch_invariant, false)};
 }
 
 std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
@@ -131,19 +131,33 @@ std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int6
 std::vector<Tensor> router(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                            const OptionalTensor& correction_bias, int64_t top_k,
                            const std::string& scoring, int64_t groups, int64_t kept_groups,
-                           bool renormalize, float scaling) {
+                           bool renormalize, float scaling, bool batch_invariant) {
   // Checked first: the logits' kernel triggers PDL, so a refusal must not leave it the last one.
   const RouteParams p = route_params(experts_of(weight), correction_bias, top_k, scoring, groups,
                                      kept_groups, renormalize, scaling);
-  return run_route(p, logits_of(x, weight, bias, true), correction_bias);
+  return run_route(p, logits_of(x, weight, bias, batch_invariant, true), correction_bias);
+}
+
+static std::vector<Tensor> router_logits_v1(const Tensor& x, const Tensor& weight,
+                                            const OptionalTensor& bias) {
+  return router_logits(x, weight, bias, false);
 }
 
 }  // namespace moe::binding
 
+PD_BUILD_OP(moe_ops_router_logits_v2)
+    .Inputs({"x", "weight", paddle::Optional("bias")})
+    .Attrs({"batch_invariant: bool"})
+    .Outputs({"logits"})
+    .SetKernelFn(PD_KERNEL(moe::binding::router_logits))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::logits_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::logits_dtypes));
+
+// Programs that were exported by release 1 hold this signature.
 PD_BUILD_OP(moe_ops_router_logits)
     .Inputs({"x", "weight", paddle::Optional("bias")})
     .Outputs({"logits"})
-    .SetKernelFn(PD_KERNEL(moe::binding::router_logits))
+    .SetKernelFn(PD_KERNEL(moe::binding::router_logits_v1))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::logits_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::logits_dtypes));
 
@@ -159,7 +173,7 @@ PD_BUILD_OP(moe_ops_route)
 PD_BUILD_OP(moe_ops_router)
     .Inputs({"x", "weight", paddle::Optional("bias"), paddle::Optional("correction_bias")})
     .Attrs({"top_k: int64_t", "scoring: std::string", "n_group: int64_t", "topk_group: int64_t",
-            "renormalize: bool", "routed_scaling_factor: float"})
+            "renormalize: bool", "routed_scaling_factor: float", "batch_invariant: bool"})
     .Outputs({"topk_ids", "topk_weights"})
     .SetKernelFn(PD_KERNEL(moe::binding::router))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::router_shapes))

@@ -6,10 +6,12 @@ from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.functional._arguments import dtype_name, require_type
+from paddle_moe_ops.functional._out import call_into
 from paddle_moe_ops.functional.pack import PackedWeight
 from paddle_moe_ops.functional.quantize import NVFP4Tensor
 
 _COUNTS = {"dense": "counts", "contiguous": "group_sizes", "masked": "masked_m"}
+_OPTIONAL = ("x.scales", "x.global_scale", "counts", "bias")
 
 
 def _gemm(
@@ -19,6 +21,8 @@ def _gemm(
     counts: Tensor | None,
     bias: Tensor | None,
     dtype: Any,
+    batch_invariant: bool,
+    out: Tensor | None,
 ) -> Tensor:
     require_type("weight", weight, PackedWeight)
     if isinstance(x, NVFP4Tensor):
@@ -28,9 +32,8 @@ def _gemm(
         rows, result = {"x": x, "x.scales": None, "x.global_scale": None}, ""
     else:
         raise ValueError(f"dtype must be None unless x is an NVFP4Tensor, but is {dtype}")
-    out = _native.call(
-        "gemm",
-        {**rows, _COUNTS[grouping]: counts, "bias": bias},
+    tensors = {**rows, _COUNTS[grouping]: counts, "bias": bias}
+    rest = (
         weight._tiles,
         weight._global_scales[0],
         weight._rows,
@@ -38,13 +41,23 @@ def _gemm(
         _native.LAYOUT_VERSION,
         grouping,
         result,
-        optional=("x.scales", "x.global_scale", "counts", "bias"),
-    )[0]
+        bool(batch_invariant),
+    )
+    if out is not None:
+        history = x._history if isinstance(x, NVFP4Tensor) else None
+        return call_into(out, "gemm_v2", tensors, *rest, optional=_OPTIONAL, history=history)
+    out = _native.call("gemm_v2", tensors, *rest, optional=_OPTIONAL)[0]
     return x._passed_to(out) if isinstance(x, NVFP4Tensor) else out
 
 
 def nvfp4_linear(
-    x: Tensor | NVFP4Tensor, weight: PackedWeight, bias: Tensor | None = None, *, dtype: Any = None
+    x: Tensor | NVFP4Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    dtype: Any = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Multiply `[..., K]` by one matrix, and return `[..., N]`.
 
@@ -54,8 +67,12 @@ def nvfp4_linear(
         bias: bfloat16, float16 or float32 `[N]`.
         dtype: of the result, if `x` is an `NVFP4Tensor`: bfloat16 by default. Any other `x` gives
             the result its own.
+        batch_invariant: make a row's bits depend on that row alone, and not on the number or the
+            order of the rows. On a GPU that costs some speed.
+        out: written and returned, in place of a new tensor. It must be contiguous and aligned to
+            16 bytes, and overlap no input. Not in a static graph.
     """
-    return _gemm("dense", x, weight, None, bias, dtype)
+    return _gemm("dense", x, weight, None, bias, dtype, batch_invariant, out)
 
 
 def nvfp4_grouped_gemm(
@@ -65,6 +82,8 @@ def nvfp4_grouped_gemm(
     *,
     bias: Tensor | None = None,
     dtype: Any = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Multiply each group of the rows of `[R, K]` by its own matrix, and return `[R, N]`.
 
@@ -74,9 +93,10 @@ def nvfp4_grouped_gemm(
         group_sizes: int32 or int64 `[E]`. A negative size counts as 0, and groups stop at row R.
             Rows after the last group are zeros in the result.
         bias: `[E, N]`.
-        dtype: as for `nvfp4_linear`.
+
+    The other keywords are those of `nvfp4_linear`.
     """
-    return _gemm("contiguous", x, weight, group_sizes, bias, dtype)
+    return _gemm("contiguous", x, weight, group_sizes, bias, dtype, batch_invariant, out)
 
 
 def nvfp4_grouped_gemm_masked(
@@ -86,16 +106,20 @@ def nvfp4_grouped_gemm_masked(
     *,
     bias: Tensor | None = None,
     dtype: Any = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Multiply `x[e, :masked_m[e]]` by matrix `e`, and return `[E, M, N]`.
 
-    Rows past the mask are not used, and in the result they are not written: they may hold NaN.
+    Rows past the mask are not used, and in the result they are not written: they may hold NaN,
+    or what `out` held.
 
     Args:
         x: `[E, M, K]`. Its types are those of `nvfp4_linear`.
         weight: `[E, N, K]`, from `pack_weight`.
         masked_m: int32 or int64 `[E]`, clamped to 0 and M.
         bias: `[E, N]`.
-        dtype: as for `nvfp4_linear`.
+
+    The other keywords are those of `nvfp4_linear`.
     """
-    return _gemm("masked", x, weight, masked_m, bias, dtype)
+    return _gemm("masked", x, weight, masked_m, bias, dtype, batch_invariant, out)

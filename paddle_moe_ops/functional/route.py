@@ -29,16 +29,19 @@ class TopK(NamedTuple):
         return cls(as_int("top_k", top_k), scoring, *groups, bool(renormalize), factor)
 
 
-def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def router_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, batch_invariant: bool = False
+) -> Tensor:
     """`x @ weight.T + bias` in float32: logits rounded to 16 bits would reroute some tokens.
 
     Args:
         x: bfloat16 or float16 `[..., H]`; on the CPU also float32.
         weight: bfloat16, float16 or float32 `[E, H]`.
         bias: float32 `[E]`.
+        batch_invariant: as for `fused_moe`. `moe_route` always is.
     """
     tensors = {"x": x, "weight": weight, "bias": bias}
-    return _native.call("router_logits", tensors, optional=("bias",))[0]
+    return _native.call("router_logits_v2", tensors, bool(batch_invariant), optional=("bias",))[0]
 
 
 def moe_route(
@@ -71,9 +74,17 @@ def moe_route(
 
 
 def run_router(
-    x: Tensor, weight: Tensor, bias: Tensor | None, correction_bias: Tensor | None, top: TopK
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    correction_bias: Tensor | None,
+    top: TopK,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`router_logits` and `moe_route` as one operator, in which their kernels overlap."""
     tensors = {"x": x, "weight": weight, "bias": bias, "correction_bias": correction_bias}
-    ids, weights = _native.call("router", tensors, *top, optional=("bias", "correction_bias"))
+    ids, weights = _native.call(
+        "router", tensors, *top, bool(batch_invariant), optional=("bias", "correction_bias")
+    )
     return ids, weights

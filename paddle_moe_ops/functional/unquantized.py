@@ -65,9 +65,9 @@ class FloatExperts:
         )
 
 
-def float_linear(x: Tensor, weight: Tensor) -> Tensor:
+def float_linear(x: Tensor, weight: Tensor, *, batch_invariant: bool = False) -> Tensor:
     """`x @ weight.T`, from `[..., K]` and `[N, K]`. N and K are multiples of 16."""
-    return _native.call("float_linear", {"x": x, "weight": weight})[0]
+    return _native.call("float_linear_v2", {"x": x, "weight": weight}, bool(batch_invariant))[0]
 
 
 def float_moe(
@@ -78,19 +78,22 @@ def float_moe(
     *,
     expert_offset: int = 0,
     weigh_inputs: bool = False,
+    batch_invariant: bool = False,
+    expert_map: Tensor | None = None,
 ) -> Tensor:
     """As `fused_moe`. With a single expert, the ids may be None, and then the weights too.
 
     Weights without ids allow neither `weigh_inputs` nor a down bias.
     """
     return _native.call(
-        "float_moe",
-        {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights},
+        "float_moe_v2",
+        {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights, "expert_map": expert_map},
         *experts.weights,
         *experts.biases,
         experts.activation,
         experts.limit or 0.0,
         as_int("expert_offset", expert_offset),
         bool(weigh_inputs),
-        optional=("topk_ids", "topk_weights"),
+        bool(batch_invariant),
+        optional=("topk_ids", "topk_weights", "expert_map"),
     )[0]
