@@ -109,9 +109,11 @@ class Router(NamedTuple):
     def map(self, weights: Tensors, change: Change) -> Tensors:
         return {name: change(tensor) for name, tensor in weights.items()}
 
-    def run(self, weights: Tensors, x: Tensor, top: TopK) -> tuple[Tensor, Tensor]:
+    def run(
+        self, weights: Tensors, x: Tensor, top: TopK, batch_invariant: bool
+    ) -> tuple[Tensor, Tensor]:
         biases = weights.get(BIAS), weights.get("e_score_correction_bias")
-        return run_router(x, weights[WEIGHT], *biases, top)
+        return run_router(x, weights[WEIGHT], *biases, top, batch_invariant=batch_invariant)
 
 
 class ZeroRouter(Router):
@@ -188,12 +190,12 @@ class Linear(NamedTuple):
         matrix = matrix._map(change) if self.quantized else change(matrix)
         return LinearWeights(matrix, *(t if t is None else change(t) for t in others))
 
-    def run(self, weights: LinearWeights, x: Tensor) -> Tensor:
+    def run(self, weights: LinearWeights, x: Tensor, batch_invariant: bool) -> Tensor:
         if not self.quantized:
-            return float_linear(x, weights.matrix)
+            return float_linear(x, weights.matrix, batch_invariant=batch_invariant)
         if self.w4a4:
             x = round_activations(x, weights.input_scale)
-        return F.nvfp4_linear(x, weights.matrix, weights.bias)
+        return F.nvfp4_linear(x, weights.matrix, weights.bias, batch_invariant=batch_invariant)
 
     def _scale_product(self, read: Read) -> NDArray[np.float32]:
         return np.asarray(read(self.prefix + INPUT_SCALE) * read(self.prefix + GLOBAL_SCALE))

@@ -5,6 +5,7 @@ message's layout.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from paddle import Tensor
@@ -54,11 +55,15 @@ class Dispatcher:
         precision: str = "w4a16",
         shared_weights: Tensor | None = None,
         weigh_inputs: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         self._x, self._ids, self._weights = x, topk_ids, topk_weights
         self._experts, self._num_experts = experts, num_experts
-        self._precision, self._weigh_inputs = precision, weigh_inputs
-        self._shared_weights = shared_weights
+        self._precision, self._shared_weights = precision, shared_weights
+        self._options: dict[str, Any] = {
+            "weigh_inputs": weigh_inputs,
+            "batch_invariant": batch_invariant,
+        }
         tensors = {"topk_ids": topk_ids, "experts": down_of(experts)}
         self._positions, self.counts = _native.call("sort_tokens", tensors, num_experts, ranks)
 
@@ -80,18 +85,18 @@ class Dispatcher:
         """For each message, the weighted sum over this rank's routed experts."""
         x, ids, weights = self._unpack("unpack_tokens", messages)
         if isinstance(self._experts, FloatExperts):
-            return float_moe(x, self._experts, ids, weights, weigh_inputs=self._weigh_inputs)
+            return float_moe(x, self._experts, ids, weights, **self._options)
         # Shared experts run in `combine`, on this rank's own tokens. Here they count as routed
         # ones, which skips them, since no id names them.
         routed = replace(self._experts, num_shared=0)
-        return F.fused_moe(
-            x, routed, ids, weights, precision=self._precision, weigh_inputs=self._weigh_inputs
-        )
+        return F.fused_moe(x, routed, ids, weights, precision=self._precision, **self._options)
 
     def run_masked(self, messages: Tensor) -> Tensor:
         """As `run`, through the masked MoE: padding costs nothing, and its rows stay unwritten."""
-        # The masked MoE takes neither routing weights nor float experts.
-        if self._weigh_inputs or isinstance(self._experts, FloatExperts):
+        # The masked MoE takes neither routing weights nor float experts. And it rounds at other
+        # points than `run`, so a token's bits would depend on the phase of its batch.
+        needs_run = self._options["weigh_inputs"] or self._options["batch_invariant"]
+        if needs_run or isinstance(self._experts, FloatExperts):
             return self.run(messages)
         x, slots, weights, counts = self._unpack("spread_tokens", messages)
         products = F.fused_moe_masked(x, self._experts, counts, precision=self._precision)
@@ -113,7 +118,7 @@ class Dispatcher:
             expert_offset=_PAST_INT32,
             precision=self._precision,
             shared_weights=self._shared_weights,
-            weigh_inputs=self._weigh_inputs,
+            **self._options,
         )
         return _finalize(results, self._slots, addend=shared)
 

@@ -48,6 +48,7 @@ class _Call(NamedTuple):
     num_experts: int
     precision: str
     weigh_inputs: bool
+    batch_invariant: bool
 
     def terms(self) -> Terms:
         phase = "prefill" if self.capacity is None else "decode"
@@ -90,7 +91,8 @@ class ExpertParallel(RankContext):
             topk_ids: int32 or int64 `[..., k]`, among all the layer's experts. Any other id adds
                 nothing.
             topk_weights: float32, bfloat16 or float16 `[..., k]`.
-            options: `precision`, `shared_weights` and `weigh_inputs`, as for `fused_moe`.
+            options: `precision`, `shared_weights`, `weigh_inputs` and `batch_invariant`, as for
+                `fused_moe`. With the last, neither a token's rank nor the phase changes its bits.
         """
         try:
             dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
@@ -160,10 +162,11 @@ class ExpertParallel(RankContext):
     def _call(
         self, capacity: int | None, x: Tensor, topk_ids: Tensor, options: dict[str, Any]
     ) -> _Call:
-        precision, weigh_inputs = options.get("precision", "w4a16"), options.get("weigh_inputs")
+        precision = options.get("precision", "w4a16")
         is_w4a4(precision)  # refuses an unknown one, while the other ranks can still be told
         sizes = topk_ids.shape[-1], x.shape[-1], self.num_experts
-        return _Call(capacity, x.dtype, *sizes, precision, bool(weigh_inputs))
+        flags = bool(options.get("weigh_inputs")), bool(options.get("batch_invariant"))
+        return _Call(capacity, x.dtype, *sizes, precision, *flags)
 
     def _tell_the_others(self, experts: object, send: Callable[[Tensor], object]) -> None:
         """That this rank has refused its arguments. They would wait for it for ever."""

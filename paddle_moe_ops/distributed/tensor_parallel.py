@@ -8,10 +8,13 @@ import math
 import paddle
 from paddle.distributed.communication.group import Group
 
+from paddle_moe_ops._autograd import refuse_gradient
 from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops._weights.sharding import even_share
+from paddle_moe_ops.distributed.collectives import all_gather
 from paddle_moe_ops.distributed.rank_context import RankContext
 from paddle_moe_ops.functional._arguments import dtype_name
+from paddle_moe_ops.functional.elementwise import add
 
 
 class TensorParallel(RankContext):
@@ -34,17 +37,36 @@ class TensorParallel(RankContext):
         self.share = even_share(blocks, group.rank, group.nranks, unit=BLOCK_SIZE)
         self._settings = {"intermediate_size": int(intermediate_size), **settings}
 
-    def all_reduce(self, partial: paddle.Tensor) -> paddle.Tensor:
+    def all_reduce(self, partial: paddle.Tensor, batch_invariant: bool = False) -> paddle.Tensor:
         """Adds up the ranks' partial sums. It may overwrite `partial`."""
         self._require_eager("a tensor-parallel")
         # Not again for each new number of tokens, since decode must not wait for the device.
-        if (dtype := partial.dtype) not in self._agreement.settled:
+        if (key := (partial.dtype, batch_invariant)) not in self._agreement.settled:
             *axes, hidden = partial.shape
-            terms = {"dtype": dtype_name(dtype), "tokens": math.prod(axes), "hidden_size": hidden}
-            self._agreement.settle(dtype, terms | self._settings, partial)
+            terms = {
+                "dtype": dtype_name(partial.dtype),
+                "tokens": math.prod(axes),
+                "hidden_size": hidden,
+                "batch_invariant": batch_invariant,
+            }
+            self._agreement.settle(key, terms | self._settings, partial)
         if self.group.nranks == 1 or 0 in partial.shape:
             return partial
         # Gloo's sums of float16 are wrong.
         total = partial.astype("float32") if partial.place.is_cpu_place() else partial
-        paddle.distributed.all_reduce(total, group=self.group)
+        # An all-reduce adds in an order that follows the size of the tensor and an element's place
+        # in it. Two terms have the same sum in either order.
+        if batch_invariant and self.group.nranks > 2:
+            total = self._sum_in_fixed_order(total)
+        else:
+            paddle.distributed.all_reduce(total, group=self.group)
         return total if total.dtype == partial.dtype else total.astype(partial.dtype)
+
+    def _sum_in_fixed_order(self, partial: paddle.Tensor) -> paddle.Tensor:
+        """Gathers all the partial sums, and adds them in pairs, which rounds each the least."""
+        gathered, rows = all_gather(partial, self.group), partial.shape[0]
+        terms = [gathered[rank * rows : (rank + 1) * rows] for rank in range(self.group.nranks)]
+        while len(terms) > 1:
+            terms = [*terms[2:], add(terms[0], terms[1])]
+        refuse_gradient("a tensor-parallel block", terms, [partial])
+        return terms[0]

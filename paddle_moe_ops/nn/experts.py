@@ -19,6 +19,7 @@ class NVFP4Experts(PackedLayer):
         intermediate_size: of one expert, a multiple of 16.
         num_experts: E.
         precision: as for `NVFP4MoE`.
+        batch_invariant: the same.
     """
 
     _REBUILT = (*PackedLayer._REBUILT, "_experts")
@@ -30,6 +31,7 @@ class NVFP4Experts(PackedLayer):
         num_experts: int,
         *,
         precision: str = "w4a16",
+        batch_invariant: bool = False,
     ) -> None:
         require_widths(hidden_size=hidden_size, intermediate_size=intermediate_size)
         if as_int("num_experts", num_experts) <= 0:
@@ -37,6 +39,7 @@ class NVFP4Experts(PackedLayer):
         experts = Experts("", num_experts, hidden_size, intermediate_size, w4a4=is_w4a4(precision))
         super().__init__({"experts": experts})
         self._experts, self.precision = experts, precision
+        self.batch_invariant = bool(batch_invariant)
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
         self.num_experts = num_experts
@@ -52,16 +55,17 @@ class NVFP4Experts(PackedLayer):
         is_tensor = paddle.is_tensor(topk_weights)
         if is_tensor and dtype_name(topk_weights.dtype).lower().endswith("float16"):
             topk_weights = topk_weights.astype("float32")
-        return self._experts.run(self._store.weights()["experts"], x, topk_ids, topk_weights)
+        arguments = self._store.weights()["experts"], x, topk_ids, topk_weights
+        return self._experts.run(*arguments, batch_invariant=self.batch_invariant)
 
     def extra_repr(self) -> str:
         return (
             f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
             f"num_experts={self.num_experts}, precision={self.precision}"
-        )
+        ) + ", batch_invariant=True" * self.batch_invariant
 
     def _settings(self) -> dict[str, Any]:
-        names = "hidden_size", "intermediate_size", "num_experts", "precision"
+        names = "hidden_size", "intermediate_size", "num_experts", "precision", "batch_invariant"
         return {name: getattr(self, name) for name in names}
 
     def _rebuild(self, settings: dict[str, Any], attributes: dict[str, Any]) -> None:

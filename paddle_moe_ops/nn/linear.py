@@ -28,22 +28,34 @@ class NVFP4Linear(PackedLayer):
         bias: whether it has one.
         precision: "w4a16", or "w4a4", which rounds the input to NVFP4 with the state's
             `input_scale`.
+        batch_invariant: as for `nvfp4_linear`.
     """
 
     _REBUILT = (*PackedLayer._REBUILT, "_linear")
 
     def __init__(
-        self, in_features: int, out_features: int, *, bias: bool = True, precision: str = "w4a16"
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        precision: str = "w4a16",
+        batch_invariant: bool = False,
     ) -> None:
         require_widths(in_features=in_features, out_features=out_features)
         linear = Linear("", in_features, out_features, bias=bool(bias), w4a4=is_w4a4(precision))
         super().__init__({"linear": linear})
-        self._linear = linear
+        self._linear, self.batch_invariant = linear, bool(batch_invariant)
         self.in_features, self.out_features, self.precision = in_features, out_features, precision
 
     @classmethod
     def from_float(
-        cls, linear: Weight, *, precision: str = "w4a16", input_scale: float | None = None
+        cls,
+        linear: Weight,
+        *,
+        precision: str = "w4a16",
+        input_scale: float | None = None,
+        batch_invariant: bool = False,
     ) -> "NVFP4Linear":
         """Quantize a `paddle.nn.Linear`, or a weight `[in, out]`, to the current device.
 
@@ -58,7 +70,13 @@ class NVFP4Linear(PackedLayer):
             linear, bias = linear.weight, linear.bias
         weight = floats.read("linear", linear, ("in", "out"))
         inputs, outputs = weight.shape
-        layer = cls(inputs, outputs, bias=bias is not None, precision=precision)
+        layer = cls(
+            inputs,
+            outputs,
+            bias=bias is not None,
+            precision=precision,
+            batch_invariant=batch_invariant,
+        )
         state = nvfp4_state(quantized(Stored("linear", weight.T)))
         if bias is not None:
             state[BIAS] = floats.read("bias", bias, (outputs,))
@@ -69,17 +87,17 @@ class NVFP4Linear(PackedLayer):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._linear.run(self._store.weights()["linear"], x)
+        return self._linear.run(self._store.weights()["linear"], x, self.batch_invariant)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self._linear.bias}, precision={self.precision}"
-        )
+        ) + ", batch_invariant=True" * self.batch_invariant
 
     def _settings(self) -> dict[str, Any]:
-        sizes = {"in_features": self.in_features, "out_features": self.out_features}
-        return sizes | {"bias": self._linear.bias, "precision": self.precision}
+        names = "in_features", "out_features", "precision", "batch_invariant"
+        return {name: getattr(self, name) for name in names} | {"bias": self._linear.bias}
 
     def _rebuild(self, settings: dict[str, Any], attributes: dict[str, Any]) -> None:
         NVFP4Linear.__init__(self, **settings)

@@ -53,6 +53,8 @@ class NVFP4MoE(PackedLayer):
             "fc1_latent_proj" and "fc2_latent_proj".
         precision: "w4a16", which keeps 16-bit activations and is exact in the weights, or "w4a4",
             which also rounds the input of each NVFP4 matrix, with the state's input scales.
+        batch_invariant: make a token's bits depend on that token alone, from the router to the sum
+            over the ranks. On a GPU that costs some speed.
         tp_group: a `paddle.distributed` group that splits each expert's intermediate channels.
             Its ranks must call the block together, on the same tokens, and all get the result.
             The sizes above are the whole block's; the state dict is this rank's share.
@@ -64,6 +66,7 @@ class NVFP4MoE(PackedLayer):
 
     config: MoEConfig
     precision: str
+    batch_invariant: bool
     _REBUILT = (*PackedLayer._REBUILT, "config", "_block", "_sharding")
 
     def __init__(
@@ -90,6 +93,7 @@ class NVFP4MoE(PackedLayer):
         weigh_inputs: bool = False,
         unquantized: Collection[str] = (),
         precision: str = "w4a16",
+        batch_invariant: bool = False,
         tp_group: Any = None,
         ep_group: Any = None,
     ) -> None:
@@ -136,6 +140,7 @@ class NVFP4MoE(PackedLayer):
         is_whole = sharding == (range(num_experts), range(intermediate_size))
         super().__init__(block.named(), None if is_whole else sharding)
         self.config, self.precision = config, precision
+        self.batch_invariant = bool(batch_invariant)
         self._block, self._sharding, self._tp, self._ep = block, sharding, tp, ep
         # Routing no tokens has the operator check the routing options now, not at the first call.
         logits = paddle.to_tensor(np.zeros((0, num_experts), np.float32), place=paddle.CPUPlace())
@@ -149,6 +154,7 @@ class NVFP4MoE(PackedLayer):
         *,
         revision: str | None = None,
         precision: str = "w4a16",
+        batch_invariant: bool = False,
         tp_group: Any = None,
         ep_group: Any = None,
     ) -> "NVFP4MoE":
@@ -163,7 +169,8 @@ class NVFP4MoE(PackedLayer):
         """
         reader = MoEReader(as_checkpoint(folder_or_hub_id, revision), layer)
         config = asdict(replace(reader.config, unquantized=reader.unquantized()))
-        block = cls(**config, precision=precision, tp_group=tp_group, ep_group=ep_group)
+        groups = {"tp_group": tp_group, "ep_group": ep_group}
+        block = cls(**config, precision=precision, batch_invariant=batch_invariant, **groups)
         block._load(reader)
         return block
 
@@ -210,7 +217,8 @@ class NVFP4MoE(PackedLayer):
         return block
 
     def _settings(self) -> dict[str, Any]:
-        return asdict(self.config) | {"precision": self.precision}
+        options = {"precision": self.precision, "batch_invariant": self.batch_invariant}
+        return asdict(self.config) | options
 
     def _rebuild(self, settings: dict[str, Any], attributes: dict[str, Any]) -> None:
         tp, ep = attributes["_tp"], attributes["_ep"]
@@ -224,7 +232,8 @@ class NVFP4MoE(PackedLayer):
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of each token's routed experts."""
-        return self._block.router.run(self._store.weights()["router"], x, self._top_k())
+        weights = self._store.weights()["router"]
+        return self._block.router.run(weights, x, self._top_k(), self.batch_invariant)
 
     def forward(self, x: Tensor, decode_capacity: int | None = None) -> Tensor:
         """With `ep_group`, a capacity chooses `ExpertParallel.decode` over `prefill`."""
@@ -239,16 +248,20 @@ class NVFP4MoE(PackedLayer):
                 out = add(out, self._run_shared(weights, x))
             return self._all_reduce(out)
         # The all-reduce precedes `latent_out`: under W4A4 that rounds its input, so is not linear.
-        latent = block.latent_in.run(weights["latent_in"], x)
+        latent = block.latent_in.run(weights["latent_in"], x, self.batch_invariant)
         latent = self._all_reduce(self._run_experts(weights, latent, ids, scores, decode_capacity))
-        out = block.latent_out.run(weights["latent_out"], latent)
+        out = block.latent_out.run(weights["latent_out"], latent, self.batch_invariant)
         if block.shared_experts is not None:
             out = add(out, self._all_reduce(self._run_shared(weights, x)))
         return out
 
     def extra_repr(self) -> str:
         c = self.config
-        unusual = {"latent_size": c.latent_size, "unquantized": c.unquantized}
+        unusual = {
+            "latent_size": c.latent_size,
+            "unquantized": c.unquantized,
+            "batch_invariant": self.batch_invariant,
+        }
         return (
             f"hidden_size={c.hidden_size}, intermediate_size={c.intermediate_size}, "
             f"num_experts={c.num_experts}, top_k={c.top_k}, "
@@ -276,6 +289,7 @@ class NVFP4MoE(PackedLayer):
         """The routed experts, and the shared ones that are in their stack."""
         experts = self._block.experts
         options["weigh_inputs"] = self.config.weigh_inputs
+        options["batch_invariant"] = self.batch_invariant
         if experts.num_shared and self.config.shared_gate:
             options["shared_weights"] = self._route_shared(weights, x)[1]
         if self._ep is None:
@@ -294,7 +308,8 @@ class NVFP4MoE(PackedLayer):
         if self._block.shared_gate is not None:
             ids, scores = self._route_shared(weights, x)
         ids = ids if shared.quantized else None
-        return shared.run(weights["shared_experts"], x, ids, scores)
+        stack = weights["shared_experts"]
+        return shared.run(stack, x, ids, scores, batch_invariant=self.batch_invariant)
 
     def _shared_for_finalize(self, weights: Weights, x: Tensor) -> dict[str, Tensor]:
         """The same, as arguments of `fused_moe`, which applies their gate at no cost."""
@@ -303,10 +318,9 @@ class NVFP4MoE(PackedLayer):
         # float16 might overflow before the gate has scaled it down.
         if not self.config.shared_gate or dtype_name(x.dtype).lower() == "float16":
             return {"shared_output": self._run_shared(weights, x)}
-        return {
-            "shared_weights": self._route_shared(weights, x)[1],
-            "shared_output": shared.run(weights["shared_experts"], x, None, None),
-        }
+        gate, stack = self._route_shared(weights, x)[1], weights["shared_experts"]
+        output = shared.run(stack, x, None, None, batch_invariant=self.batch_invariant)
+        return {"shared_weights": gate, "shared_output": output}
 
     def _route_shared(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
         """Routes each token to the shared MLP, as expert 0: ids and weights, `[..., 1]` each."""
@@ -314,10 +328,10 @@ class NVFP4MoE(PackedLayer):
         assert gate is not None
         # A model without a shared gate wants a weight of 1, which is the softmax of one logit.
         scoring = "sigmoid" if self.config.shared_gate else "softmax"
-        return gate.run(weights["shared_gate"], x, TopK(1, scoring))
+        return gate.run(weights["shared_gate"], x, TopK(1, scoring), self.batch_invariant)
 
     def _all_reduce(self, partial: Tensor) -> Tensor:
-        return partial if self._tp is None else self._tp.all_reduce(partial)
+        return partial if self._tp is None else self._tp.all_reduce(partial, self.batch_invariant)
 
 
 def _require_consistent(c: MoEConfig) -> None:

@@ -23,19 +23,23 @@ class _Plan(NamedTuple):
     sources: list[list[paddleformers.Source]]  # of gate, up and down
 
 
-def swap_experts(model: Layer) -> list[str]:
+def swap_experts(model: Layer, *, batch_invariant: bool = False) -> list[str]:
     """Quantize the routed experts of a PaddleFormers model, in place, and drop the float ones.
 
     Each block keeps its router and shared experts, and gets an `NVFP4Experts` on the device of its
     old experts. A `ValueError` or `TypeError` names a block that cannot be swapped, and then no
-    block was.
+    block was. `batch_invariant` is for the new experts, and leaves the rest of the model as it is.
 
     Returns:
         The names of the blocks, without those that had been swapped before.
     """
     require_type("model", model, Layer)
     paddleformers.refuse_pipeline(model)
-    plans = [_plan(name, block) for name, block in _blocks(model) if not _is_swapped(block)]
+    plans = [
+        _plan(name, block, batch_invariant)
+        for name, block in _blocks(model)
+        if not _is_swapped(block)
+    ]
     names = [plan.name for plan in plans]
     # Every weight is read, and so checked, before the first is dropped. The results wait on the
     # host, as a device that the float model fills has no room for all of them.
@@ -61,12 +65,12 @@ def _blocks(model: Layer) -> list[tuple[str, Layer]]:
     return blocks
 
 
-def _plan(name: str, block: Layer) -> _Plan:
+def _plan(name: str, block: Layer, batch_invariant: bool) -> _Plan:
     try:
         sources = paddleformers.expert_sources(block)
         *stack, width, hidden = sources[-1][0].weight.shape
         count = stack[0] if stack else len(sources[-1])
-        replacement = NVFP4Experts(hidden, width, count)
+        replacement = NVFP4Experts(hidden, width, count, batch_invariant=batch_invariant)
         # The operators' limits would otherwise show in the first forward, with no way back.
         no_logits = paddle.to_tensor(np.zeros((0, count), np.float32), place=paddle.CPUPlace())
         F.moe_route(no_logits, block.config.num_experts_per_tok)

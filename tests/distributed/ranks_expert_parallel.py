@@ -103,6 +103,19 @@ def check_w4a4_from_floats(group, phase):
     assert_close(out, floats(whole(x)), "bfloat16", tolerance=W4A4_TOLERANCE)
 
 
+def check_batch_invariance(group):
+    """Each rank prefills all the tokens, and then decodes its own."""
+    name, rows = "qwen2_moe_modelopt", rows_of(group)
+    layer, expected = expected_of(name)
+    block = NVFP4MoE.from_pretrained(
+        CHECKPOINTS / name, layer, ep_group=group, batch_invariant=True
+    )
+    whole = block(tensor(expected["x"], "bfloat16"))
+    assert_close(whole, expected["out"], "bfloat16")
+    own = block(tensor(expected["x"][rows], "bfloat16"), decode_capacity=CAPACITY)
+    assert_same_bits(own, tensor(floats(whole)[rows], "bfloat16"))
+
+
 def check_disagreements(group):
     """The last rank differs. Every rank raises, and the group stays usable."""
     layer, last = Layer(group.nranks, 19), group.nranks - 1
@@ -131,6 +144,7 @@ def check_disagreements(group):
             (f"rank 0 has bfloat16 and rank {last} has float16", usual, {"dtype": "float16"}),
             (f"top_k, but rank 0 has 4 and rank {last} has 3", usual, {"top_k": 3}),
             ("must agree on weigh_inputs", usual, {"weigh_inputs": True}),
+            ("must agree on batch_invariant", usual, {"batch_invariant": True}),
             (r"topk_weights must have shape \[5, 4\]", usual, {"rows": 2}),
         ]
     for difference in differences:
@@ -179,6 +193,8 @@ if __name__ == "__main__":
     for phase in PHASES:
         for check in (check_patterns, check_against_transformers, check_w4a4_from_floats):
             check(world, phase)
+    if not MODE:
+        check_batch_invariance(world)
     check_disagreements(world)
     if GPU is None:  # autograd would run Paddle's own kernels
         check_backward(world)

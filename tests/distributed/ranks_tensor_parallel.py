@@ -14,7 +14,7 @@ import pytest
 from collective_graphs import CAN_CAPTURE, check_graphs
 from files import CHECKPOINTS, expected_of
 from reference_fp8 import expected_once_loaded
-from tensors import HALF_TYPES, W4A4_TOLERANCE, assert_close, floats, tensor
+from tensors import GPU, HALF_TYPES, W4A4_TOLERANCE, assert_close, floats, tensor
 
 from paddle_moe_ops.distributed import agreement
 from paddle_moe_ops.nn import NVFP4MoE
@@ -74,6 +74,27 @@ def check_an_uneven_split_of_floats(group):
     assert_close(part(x), floats(whole(x)), "bfloat16")
 
 
+def check_batch_invariance(group):
+    """On the CPU in float32, whose rounding does not hide the order of the sum over the ranks."""
+    name, dtype = "deepseek_v3_modelopt", "float32" if GPU is None else "bfloat16"
+    layer, expected = expected_of(name)
+    block = NVFP4MoE.from_pretrained(
+        CHECKPOINTS / name, layer, tp_group=group, batch_invariant=True
+    )
+    x, rng = expected["x"], np.random.default_rng(0)
+    for half in HALF_TYPES:
+        assert_close(block(tensor(x, half)), expected["out"], half)
+    whole = floats(block(tensor(x, dtype)))
+    for shape in ((), (1,), (2, 3), (700,)):
+        rows = rng.integers(len(x), size=shape)
+        np.testing.assert_array_equal(floats(block(tensor(x[rows], dtype))), whole[rows])
+    if GPU is None:  # autograd would run Paddle's own kernels
+        wanting = tensor(x)
+        wanting.stop_gradient = False
+        with pytest.raises(OSError, match="paddle_moe_ops has no gradient for"):
+            block(wanting).sum().backward()
+
+
 def check_refusals(group):
     with pytest.raises(ValueError, match=f"{group.nranks} ranks, but .* 16 has only 1 blocks"):
         NVFP4MoE(32, 16, 4, 2, tp_group=group)
@@ -85,11 +106,12 @@ def check_disagreements(group):
     """The last rank differs. Every rank raises, and the group stays usable."""
     last = group.nranks - 1
 
-    def call(dtype="bfloat16", tokens=3, top_k=2):
-        block = NVFP4MoE(32, 128, 4, top_k, tp_group=group)
+    def call(dtype="bfloat16", tokens=3, top_k=2, **options):
+        block = NVFP4MoE(32, 128, 4, top_k, tp_group=group, **options)
         return block, block(tensor(np.ones((tokens, 32)), dtype))
 
-    for name, value in (("dtype", "float16"), ("tokens", 5), ("tokens", 0), ("top_k", 1)):
+    differences = ("dtype", "float16"), ("tokens", 5), ("tokens", 0), ("top_k", 1)
+    for name, value in (*differences, ("batch_invariant", True)):
         with pytest.raises(ValueError, match=f"agree on {name}, .* rank {last} has {value}"):
             call(**{name: value} if group.rank == last else {})
 
@@ -106,6 +128,7 @@ if __name__ == "__main__":
         check_against_transformers,
         check_every_family,
         check_an_uneven_split_of_floats,
+        check_batch_invariance,
         check_refusals,
         check_disagreements,
     ):

@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import product
 
 import numpy as np
 import paddle
 import pytest
 from expert_shares import PATTERNS, Batch, Layer, assert_same_bits
 from files import altered, copy_of
+from invariance import every_call_asks
 from paddle.distributed.communication.group import Group
 from tensors import HALF_TYPES, captured, dirty_memory, floats, overwrite, rounded, tensor
 
@@ -104,6 +106,24 @@ def test_routing_weights_in_16_bits(device, phase, dtype):
     batches = [Batch16(x, ids, rounded(weights, dtype)) for x, ids, weights in given]
     for out, batch in zip(run_all(layer, batches, dtype, phase), batches, strict=True):
         layer.check(out, batch, dtype)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_batch_invariant_bits_follow_neither_the_rank_nor_the_phase(device, dtype):
+    layer = Layer(ranks=3, routed=8, hidden=80 if device == "cpu" else 1024, shared=1, extras=True)
+    pool, rng = layer.batch(0, "random", 400, 4, dtype), np.random.default_rng(0)
+
+    def run(phase, shares):
+        batches = [Batch(*(array[rows] for array in pool)) for rows in shares]
+        with every_call_asks(True):
+            outs = run_all(layer, batches, dtype, phase, batch_invariant=True)
+        return np.vstack([floats(out) for out in outs])
+
+    whole = run("prefill", np.array_split(np.arange(400), 3))
+    layer.check(tensor(whole, dtype), pool, dtype)
+    for phase, tokens in product(PHASES, (3, 50)):
+        rows = rng.permutation(400)[:tokens]
+        np.testing.assert_array_equal(run(phase, np.split(rows, [1, 2])), whole[rows])
 
 
 @pytest.mark.parametrize("phase", PHASES)

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import paddle
 import pytest
+from invariance import every_call_asks
 from paddleformers_models import build, config, load, logits
 from reference_quantizer import round_trip
 from tensors import HALF_TYPES, assert_close, floats, relative_error, rounded, tensor
@@ -96,6 +97,13 @@ def test_equals_the_model_with_dequantized_weights(family, stacked):
     assert [layer.mlp.gate for layer in model.model.layers[1:]] == routers
     assert float_experts
     assert all(reference() is None for reference in float_experts)
+
+
+def test_batch_invariant_experts():
+    model = build("qwen3_moe")
+    swap_experts(model, batch_invariant=True)
+    with every_call_asks(True):
+        logits(model)
 
 
 @each_family
