@@ -23,4 +23,4 @@ class NVFP4LinearMethod(Method[F.PackedWeight]):
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
         bias = layer.bias if getattr(layer, "with_bias", False) else None
-        return F.nvfp4_linear(x, self._packed(layer), bias)
+        return F.nvfp4_linear(x, self._packed(layer), bias, batch_invariant=self.batch_invariant)

@@ -8,6 +8,7 @@ from paddle import Tensor
 from paddle_moe_ops import functional as F
 from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops._integrations.fastdeploy.names import title_of
+from paddle_moe_ops._integrations.fastdeploy.settings import is_deterministic
 from paddle_moe_ops.functional._inplace import as_parameter
 
 Packed = TypeVar("Packed", F.PackedExperts, F.PackedWeight)
@@ -20,10 +21,16 @@ class QuantConfig(Protocol):
 
 
 class Method(Generic[Packed]):
-    """The layer holds the state: `nvfp4_loader` while it loads, and `nvfp4_packed` afterwards."""
+    """The layer holds the state: `nvfp4_loader` while it loads, and `nvfp4_packed` afterwards.
+
+    Attributes:
+        batch_invariant: for the operators. It is whether `FD_DETERMINISTIC_MODE` was on when the
+            method was made.
+    """
 
     def __init__(self, quant_config: QuantConfig) -> None:
         self.quant_config = quant_config
+        self.batch_invariant = is_deterministic()
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Check that all has arrived, and replace the layer's parameters by packed ones."""

@@ -143,7 +143,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
 
     def _run(
         self,
-        moe: Callable[[Tensor, F.PackedExperts, Tensor, Tensor], Tensor],
+        moe: Callable[..., Tensor],
         layer: Any,
         x: Tensor,
         gate: Layer,
@@ -158,7 +158,8 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
             weights = weights * layer.per_expert_scale[ids]
         if hook is not None:
             hook(topk_ids=ids)
-        out = moe(x if before is None else before(x), experts, ids, weights)
+        rows = x if before is None else before(x)
+        out = moe(rows, experts, ids, weights, batch_invariant=self.batch_invariant)
         out = out if after is None else after(out)
         return out if shared_experts is None else out + shared_experts(x)
 

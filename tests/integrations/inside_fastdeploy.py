@@ -21,6 +21,7 @@ import paddle
 import pytest
 import reference
 from deep_ep_buffer import Buffer
+from fastdeploy import envs
 from fastdeploy import utils as fastdeploy_utils
 from fastdeploy.model_executor import load_weight_utils, utils
 from fastdeploy.model_executor.layers import quantization
@@ -28,6 +29,7 @@ from fastdeploy.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMethodBase
 from fastdeploy.model_executor.model_loader import default_loader_v1
 from files import WEIGHTS, altered, edit, expected_of, write_tensors
+from invariance import every_call_asks
 from reference_quantizer import quantize
 from tensors import assert_close, captured, floats, nvfp4, overwrite, rounded, tensor
 from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
@@ -762,6 +764,30 @@ def test_expert_parallel_hook_and_shared_experts(device, tmp_path, phase):
     for out in Buffer.together([partial(call, block) for block in blocks], 4):
         assert_close(out, expected["out"][:16], "bfloat16", tolerance=BLOCK_TOLERANCE)
     np.testing.assert_array_equal(np.sort(seen[-1]), expected["topk_ids"][:16])
+
+
+@pytest.mark.parametrize("value", [None, "0", "1", "2"])
+def test_deterministic_mode_is_read_as_fastdeploy_reads_it(cpu, tmp_path, monkeypatch, value):
+    monkeypatch.delenv("FD_DETERMINISTIC_MODE", raising=False)
+    if value is not None:
+        monkeypatch.setenv("FD_DETERMINISTIC_MODE", value)
+    whole_model(DEEPSEEK, tmp_path)
+    with every_call_asks(envs.FD_DETERMINISTIC_MODE) as operators:
+        run_block([worker.load(tmp_path)], DEEPSEEK)
+    assert operators == {"fused_moe", "gemm"}
+
+
+@pytest.mark.parametrize(
+    ("phase", "name"), [("prefill", "fused_moe"), ("decode", "fused_moe_masked")]
+)
+def test_deterministic_mode_under_deep_ep(cpu, tmp_path, monkeypatch, phase, name):
+    monkeypatch.setenv("FD_DETERMINISTIC_MODE", "1")
+    blocks, expected = expert_parallel(tmp_path, 2, phase), expected_of(DEEPSEEK)[1]
+    x = tensor(expected["x"][:4], "bfloat16")
+    with every_call_asks(True) as operators:
+        for out in Buffer.together([partial(b.experts, x, b.gate) for b in blocks], 2):
+            assert_close(out, expected["routed_out"][:4], "bfloat16")
+    assert operators == {name}
 
 
 def stand_in_gate(block):

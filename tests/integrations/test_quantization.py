@@ -13,6 +13,7 @@ import paddle
 import pytest
 import reference
 from files import CHECKPOINTS, WEIGHTS, write_tensors
+from invariance import every_call_asks
 from launcher import launch
 from plain_layers import fill, layer_with, loaded_moe, unloaded_moe
 from tensors import HALF_TYPES, assert_close, captured, floats, overwrite, rounded, tensor
@@ -118,6 +119,16 @@ def test_linear(device):
     assert_close(
         method.apply(layer, tensor(x, "bfloat16")), x @ weight.decode().T + bias, "bfloat16"
     )
+
+
+@pytest.mark.parametrize("value", ["0", "1"])
+def test_deterministic_mode(cpu, monkeypatch, value):
+    monkeypatch.setenv("FD_DETERMINISTIC_MODE", value)
+    x, logits, _, experts = problem()
+    layer, method = loaded_moe(experts, top_k=K)
+    with every_call_asks(value == "1"):
+        out = method.apply(layer, tensor(x), lambda _: tensor(logits))
+    assert_close(out, reference.moe(x, experts, *softmax_routing(logits)), "float32")
 
 
 def test_graph(gpu):

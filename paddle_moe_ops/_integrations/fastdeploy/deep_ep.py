@@ -33,7 +33,13 @@ def begin_layer(runner: Any, layer: Any) -> None:
 
 
 def prefill(
-    runner: Any, x: Tensor, experts: F.PackedExperts, ids: Tensor, weights: Tensor
+    runner: Any,
+    x: Tensor,
+    experts: F.PackedExperts,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    batch_invariant: bool,
 ) -> Tensor:
     # The cast must precede the event, since DeepEP's stream waits only for work before it.
     ids = ids.astype("int64")
@@ -48,7 +54,7 @@ def prefill(
     _yield_to_other_batch(not blocks)
     _wait(runner, done)
 
-    sums = F.fused_moe(rows, experts, local_ids, row_weights)
+    sums = F.fused_moe(rows, experts, local_ids, row_weights, batch_invariant=batch_invariant)
 
     ready = _event()
     _yield_to_other_batch(blocks)
@@ -59,11 +65,18 @@ def prefill(
 
 
 def decode(
-    runner: Any, x: Tensor, experts: F.PackedExperts, ids: Tensor, weights: Tensor
+    runner: Any,
+    x: Tensor,
+    experts: F.PackedExperts,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    batch_invariant: bool,
 ) -> Tensor:
     ids = ids.astype("int64")
     rows, counts, handle = runner.dispatch(x, ids, weights, use_fp8=False)
-    return runner.combine(F.fused_moe_masked(rows, experts, counts), ids, weights, handle)
+    products = F.fused_moe_masked(rows, experts, counts, batch_invariant=batch_invariant)
+    return runner.combine(products, ids, weights, handle)
 
 
 def _event() -> Any:

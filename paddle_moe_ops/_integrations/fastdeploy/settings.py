@@ -15,11 +15,20 @@ def setting(layer: Any, path: str) -> Any:
     )
 
 
+def _is_on(variable: str) -> bool:
+    """As FastDeploy reads its switches: any integer but 0."""
+    return bool(int(os.environ.get(variable, "0")))
+
+
+def is_deterministic() -> bool:
+    return _is_on("FD_DETERMINISTIC_MODE")
+
+
 def require_servable(layer: Any, *, dense: bool, from_floats: bool) -> None:
     """Refuses at the start what would give wrong results, or fail in the middle of serving."""
 
     def is_set(variable: str) -> bool:
-        return hasattr(layer, "fd_config") and bool(int(os.environ.get(variable, "0")))
+        return hasattr(layer, "fd_config") and _is_on(variable)
 
     conflicts = {
         "FD_ENABLE_MODEL_LOAD_CACHE=1, which would store their private layout with no version": (
