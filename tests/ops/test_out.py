@@ -182,6 +182,7 @@ def test_an_overlap_with_x(device, make):
     assert (floats(buffer) == SENTINEL).all()
 
 
+@pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2.6 cannot view bytes as floats")
 def test_an_overlap_with_any_other_input(cpu):
     x, experts, weight = tensor(normal(2)), pack(EXPERTS), F.pack_weight(nvfp4(MATRIX))
     ids, weights = map(tensor, reference.random_routing(np.random.default_rng(0), 2, E, 2))
