@@ -8,6 +8,7 @@ from functools import partial
 from types import ModuleType
 
 import paddle
+from paddle import Tensor
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
 from paddle_moe_ops import _build
@@ -55,27 +56,27 @@ _FLOATS = (paddle.bfloat16, paddle.float16, paddle.float32)
 
 
 def call(
-    op: str, tensors: dict[str, paddle.Tensor | None], *rest: object, optional: Container[str] = ()
-) -> list[paddle.Tensor]:
+    op: str, tensors: dict[str, Tensor | None], *rest: object, optional: Container[str] = ()
+) -> list[Tensor]:
     """Run an operator on the caller's `tensors`, by name, followed by arguments known to be right.
 
     Only the tensors named in `optional` may be None.
     """
     direct, has_history = getattr(_module, op, None), False
     for name, tensor in tensors.items():
-        if isinstance(tensor, paddle.Tensor):
+        if tensor is None and name in optional:
+            continue
+        if isinstance(tensor, Tensor):
             has_history = has_history or not tensor.stop_gradient
             if tensor.is_contiguous() and tensor._is_initialized():
                 continue
-        elif tensor is None and name in optional:
-            continue
         # Only the registry traces, and makes inputs dense.
         require_tensor(name, tensor)
         _refuse_if_dropped(name, tensors, optional)
         direct = None
     try:
         run = direct or partial(_run_registered, f"moe_ops_{op}")
-        outputs: list[paddle.Tensor] = run(*tensors.values(), *rest)
+        outputs: list[Tensor] = run(*tensors.values(), *rest)
     except (OSError, RuntimeError) as error:
         if _OLD_DRIVER.search(str(error)) and (
             problem := _build.driver_problem(_built.kernels, ptx="toolchain" in str(error))
@@ -92,7 +93,7 @@ def call(
 
 
 def _refuse_if_dropped(
-    name: str, tensors: dict[str, paddle.Tensor | None], optional: Container[str]
+    name: str, tensors: dict[str, Tensor | None], optional: Container[str]
 ) -> None:
     """The registry takes an empty optional tensor for None, which only an empty batch excuses."""
     shapes = {key: getattr(tensor, "shape", ()) for key, tensor in tensors.items()}

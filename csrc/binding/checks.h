@@ -1,6 +1,7 @@
 // Checking arguments, and telling Python what was wrong with them.
 #pragma once
 
+#include <algorithm>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -70,7 +71,11 @@ inline DataType float_type_named(const std::string& dtype) {
 }
 
 inline void require_shape(const Tensor& t, const std::string& name, const Shape& expected) {
-  require(t.shape() == expected, name, " must have shape ", expected, ", but has ", t.shape());
+  // Tensor::shape() allocates, so only the message uses it.
+  const auto& dims = t.dims();
+  if (dims.size() != static_cast<int>(expected.size()) ||
+      !std::equal(expected.begin(), expected.end(), dims.Get()))
+    fail("ValueError", name, " must have shape ", expected, ", but has ", t.shape());
 }
 
 // Returns the shape, which must have at least `rank` axes. `form` describes them.
