@@ -782,10 +782,10 @@ def test_deterministic_mode_is_read_as_fastdeploy_reads_it(cpu, tmp_path, monkey
 )
 def test_deterministic_mode_under_deep_ep(cpu, tmp_path, monkeypatch, phase, name):
     monkeypatch.setenv("FD_DETERMINISTIC_MODE", "1")
-    blocks, expected = expert_parallel(tmp_path, 2, phase), expected_of(DEEPSEEK)[1]
+    blocks, expected = expert_parallel(tmp_path, 4, phase), expected_of(DEEPSEEK)[1]
     x = tensor(expected["x"][:4], "bfloat16")
     with every_call_asks(True) as operators:
-        for out in Buffer.together([partial(b.experts, x, b.gate) for b in blocks], 2):
+        for out in Buffer.together([partial(b.experts, x, b.gate) for b in blocks], 4):
             assert_close(out, expected["routed_out"][:4], "bfloat16")
     assert operators == {name}
 
