@@ -8,6 +8,7 @@
 
 #include "common/limits.h"
 #include "formats/nvfp4.h"
+#include "paddle/common/ddim.h"
 #include "paddle/phi/api/all.h"
 
 #if MOE_PADDLE_MAJOR >= 3
