@@ -1,12 +1,14 @@
 // Checking arguments, and telling Python what was wrong with them.
 #pragma once
 
+#include <algorithm>
 #include <sstream>
 #include <string>
 #include <vector>
 
 #include "common/limits.h"
 #include "formats/nvfp4.h"
+#include "paddle/common/ddim.h"
 #include "paddle/phi/api/all.h"
 
 #if MOE_PADDLE_MAJOR >= 3
@@ -70,7 +72,11 @@ inline DataType float_type_named(const std::string& dtype) {
 }
 
 inline void require_shape(const Tensor& t, const std::string& name, const Shape& expected) {
-  require(t.shape() == expected, name, " must have shape ", expected, ", but has ", t.shape());
+  // Tensor::shape() allocates, so only the message uses it.
+  const auto& dims = t.dims();
+  if (dims.size() != static_cast<int>(expected.size()) ||
+      !std::equal(expected.begin(), expected.end(), dims.Get()))
+    fail("ValueError", name, " must have shape ", expected, ", but has ", t.shape());
 }
 
 // Returns the shape, which must have at least `rank` axes. `form` describes them.
