@@ -41,8 +41,9 @@ struct RouteParams {
   float scaling;
 
   // These two are for a block on a GPU, whose kernel before route() is router_logits().
-  bool experts_follow;  // the next kernel in the stream is ours, and may therefore start early
-  GateParams gate;      // of the shared experts, computed on the way unless its `out` is null
+  // The next kernel may start early if it is ours, and at once if it needs nothing of the routing.
+  enum Next { kUnknown, kOurs, kIndependent } next;
+  GateParams gate;  // of the shared experts, computed on the way unless its `out` is null
 
   // The weight of a chosen expert, given the sum of the chosen scores.
   MOE_INLINE float weight(float score, float sum) const {

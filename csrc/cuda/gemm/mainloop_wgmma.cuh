@@ -45,12 +45,15 @@ MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, co
     pipeline.full.wait(at);
     const typename Traits::Stage& stage = pipeline.stages[at.index];
     typename Reader::Slice slices[2];
-    reader.read(stage.weights[consumer][0], slices);
+    // Four consumers have no registers for a second slice beside a wide tile. It is read after the
+    // wait, since ptxas would move its conversion up across that.
+    constexpr bool kOneSlice = Traits::kConsumers == 4 && W::kN8s > 5;
+    const auto& tile = stage.weights[consumer][0];
+    kOneSlice ? void(slices[0] = reader.read(tile, 0)) : reader.read(tile, slices);
     Fragments<uint32_t> a[2];
     reader.convert(slices[0], a[0]);
     issue_wgmmas<Traits>(a[0], stage, 0, sums);
-    // Four consumers have no registers for a second slice beside a wide tile.
-    if constexpr (Traits::kConsumers == 4 && W::kN8s > 5) wgmma::wait<0>();
+    if constexpr (kOneSlice) wgmma::wait<0>(), slices[1] = reader.read(tile, 1);
     reader.convert(slices[1], a[1]);
     issue_wgmmas<Traits>(a[1], stage, 1, sums);
     wgmma::wait<0>();

@@ -10,11 +10,6 @@
 
 namespace moe::cuda {
 
-// Only the GPU knows how full masked groups are, and how many ids lead to experts elsewhere. Where
-// that matters both kernels are launched, and the first launch asks the cost model which of them
-// does the work. An empty plan says that it is the decode kernel.
-enum class Chooser { kHost, kDecode, kPlanner };
-
 // Of the decode or the prefill kernel.
 struct Config {
   RoutingConfig routing;
@@ -24,7 +19,9 @@ struct Config {
   WeightTiling tilings[kMaxGemms];
   StreamKPartition partitions[kMaxGemms];  // decode
 
-  Chooser chooser;
+  // Only the GPU knows how full masked groups are, and how many ids lead to experts elsewhere. So
+  // both kernels are launched, and the decode kernel asks `model` which of them does the work.
+  bool device_chooses;
   CostModel model;
 };
 
@@ -64,7 +61,7 @@ inline std::ostream& operator<<(std::ostream& out, const Config& c) {
              << c.tilings[1].passes << " stages=" << c.stages << " shared_bytes=" << c.shared_bytes
              << " bitmap_words=" << c.routing.bitmap_words
              << " finalize_warps=" << c.routing.finalize_warps
-             << " device_chooses=" << (c.chooser != Chooser::kHost);
+             << " device_chooses=" << c.device_chooses;
 }
 
 inline std::ostream& operator<<(std::ostream& out, const GemvConfig& c) {

@@ -73,8 +73,6 @@ class DecodeBlock {
       shared_.sentinels_written.init(1), shared_.grid_ready.init(1);
     });
     ptx::pdl_wait();
-    if (config_.chooser == Chooser::kPlanner && uniform(__ldcg(&workspace_.plan->token_tiles)) > 0)
-      return;
 
     Finalize finalize;
     if (warp < kFirstProducer) {
@@ -95,7 +93,7 @@ class DecodeBlock {
     } else {
       if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<32>();
       produce(warp - kFirstProducer, state);
-      if (!is_routed()) return ptx::cp_async_wait_all();
+      if (!is_routed() || (chooses() && !await_histogram())) return ptx::cp_async_wait_all();
       if constexpr (kMovesRegisters) {
         finalize = find_finalize(warp);
         // Asking for registers that are not yet free would spin.
@@ -119,9 +117,7 @@ class DecodeBlock {
                 Traits::kConsumers <= kMaxDecodeConsumers);
 
   MOE_DEVICE bool is_routed() const { return Traits::kRoutedOnly || routing_.tokens; }
-  MOE_DEVICE bool chooses() const {
-    return !Traits::kRoutedOnly && config_.chooser == Chooser::kDecode;
-  }
+  MOE_DEVICE bool chooses() const { return !Traits::kRoutedOnly && config_.device_chooses; }
 
   MOE_DEVICE Fixup<Traits::kConsumers> fixup(int gemm, int range) const {
     return {workspace_.partials[gemm], workspace_.partial_tokens, range};
@@ -129,7 +125,7 @@ class DecodeBlock {
 
   // ---- Consumers ----
 
-  // If the prefill kernel turns out to be the faster, this also plans its tiles.
+  // If the prefill kernel turns out to be the faster, this also plans the tiles of plain groups.
   MOE_DEVICE void compute_histogram() {
     const Consumers threads;
     const Groups& groups = problem_.groups;
@@ -145,11 +141,15 @@ class DecodeBlock {
       histogram_.count(threads, groups);
     histogram_.scan(threads, groups, work_of);
     if (!chooses()) return;
-    ptx::pdl_launch_dependents();  // the prefill kernel
+    ptx::pdl_launch_dependents();  // the prefill kernel, or its planner
     threads.sync();
     const bool prefill = !uniform(config_.model.prefers_decode(histogram_.load(groups.size)));
     if (uniform(threadIdx.x) == 0) shared_.prefill_chosen = prefill;
     if (!prefill) return;
+    if (is_routed()) {  // a plan that is not empty has the planner make the real one
+      if (uniform(threadIdx.x) == 0) workspace_.plan->token_tiles = 1;
+      return;
+    }
     threads.sync();
     plan_tiles(threads, histogram_, groups, config_.model.prefill, workspace_.plan,
                workspace_.token_tiles, workspace_.counters);

@@ -60,16 +60,17 @@ inline std::optional<GemvConfig> gemv_config(const Problem& p, int shared_width,
   return c;
 }
 
-// Over the decode kernel. Tokens that share an expert each read its weights here.
-inline bool prefers_gemv(const Problem& p, const Gpu& gpu) {
-  constexpr float kSavedClocks = 8000;
+// Over the decode kernel. Here tokens that share an expert each read its weights.
+inline bool prefers_gemv(const Problem& p, int shared_width, const Gpu& gpu) {
+  constexpr float kSavedClocks = 7000;
   const Routes& r = p.routing.routes;
   const int tokens = p.routing.tokens;
   const float missed = powf(max(1 - static_cast<float>(r.top_k) / r.routed, 0.f), tokens);
   const float repeats = tokens == 1 ? 0 : p.max_slots() - (r.routed * (1 - missed) + r.shared);
   const float tiles =
       p.gemms[0].n_tiles * p.gemms[0].k_tiles + p.gemms[1].n_tiles * p.gemms[1].k_tiles;
-  return repeats * tiles * sizeof(packed::Tile) <=
+  const float shared_bytes = 3.f * shared_width * p.gemms[0].in_pitch;
+  return repeats * tiles * sizeof(packed::Tile) + (tokens - 1) * shared_bytes <=
          kSavedClocks * gpu.bytes_per_clock * gpu.multiprocessors;
 }
 

@@ -7,7 +7,7 @@
 
 namespace moe::cuda {
 
-enum class Schedule { kDecode, kPrefill, kDecodeChooses, kPlannerChooses };
+enum class Schedule { kDecode, kPrefill, kDeviceChooses };
 
 class Heuristics {
  public:
@@ -21,8 +21,9 @@ class Heuristics {
   Schedule choose() const {
     if (!fits_decode()) return Schedule::kPrefill;
     if (cost_model().prefers_decode(p_.expected_load())) return Schedule::kDecode;
-    if (p_.groups.layout == Groups::kMasked) return Schedule::kDecodeChooses;
-    return may_be_mostly_elsewhere() ? Schedule::kPlannerChooses : Schedule::kPrefill;
+    return p_.groups.layout == Groups::kMasked || may_be_mostly_elsewhere()
+               ? Schedule::kDeviceChooses
+               : Schedule::kPrefill;
   }
 
   // Whether the decode kernel can take the problem at all.
@@ -42,10 +43,15 @@ class Heuristics {
            stages(decode_, kDecodeFixedBytes + bitmap_bytes()) >= (is_nvfp4() ? 3 : 2);
   }
 
-  Config decode_config(Chooser chooser) const {
+  // Whether even a busy expert of a trained router is unlikely to have more than 16 tokens.
+  bool has_few_routes() const {
+    return p_.routing.tokens > 0 && p_.routing.tokens <= 64 && p_.expected_load().mean() <= 2;
+  }
+
+  Config decode_config(bool device_chooses) const {
     const Routing& routing = p_.routing;
     Config c = common_config(decode_, kDecodeFixedBytes + bitmap_bytes());
-    c.chooser = chooser, c.model = cost_model();
+    c.device_chooses = device_chooses, c.model = cost_model();
     // Whole n-tiles cannot even out small differences in cost, and would fill fewer whole passes.
     if (p_.batch_invariant)
       c.costs.least = c.costs.of_stage(min(2 * p_.expected_load().mean(), c.costs.tile_tokens));
@@ -67,9 +73,9 @@ class Heuristics {
     return c;
   }
 
-  Config prefill_config(Chooser chooser) const {
+  Config prefill_config(bool device_chooses) const {
     Config c = common_config(prefill_, kPrefillFixedBytes);
-    c.chooser = chooser, c.model = cost_model();
+    c.device_chooses = device_chooses;
     if (p_.routing.tokens)
       c.routing.finalize_warps = ceil_div(strips(), 2);
     else if (p_.groups.layout != Groups::kMasked && p_.num_gemms == 1)
@@ -103,18 +109,20 @@ class Heuristics {
     return min((gpu_.shared_bytes - other_bytes) / kernel.stage_bytes, kMaxStages);
   }
 
-  // Whether the decode kernel might win after all, on a rank's share of a layer, and the call is
-  // long enough for a launch that finds nothing to do.
+  // Whether the decode kernel might win after all, on a rank's share of a layer. Asking costs some
+  // microseconds. Few experts for their top-k hint at a share, and justify that in a long call.
   bool may_be_mostly_elsewhere() const {
     constexpr int kRanks = 8, kMaxRoutes = 4096;
-    constexpr float kLeastClocks = 300000;
+    constexpr float kLongClocks = 400000;
     const Routes& routes = p_.routing.routes;
     const Load load = p_.expected_load();
     const CostModel model = cost_model();
-    const bool is_share = routes.expert_offset > 0 || routes.mapped_ids > routes.routed;
-    return p_.routing.tokens && load.rows <= kMaxRoutes &&
-           model.prefers_decode({ceil_div(load.rows, kRanks), load.groups}) &&
-           (is_share || model.prefill_clocks(load.groups, load.mean()) > kLeastClocks);
+    if (!p_.routing.tokens || load.rows > kMaxRoutes ||
+        !model.prefers_decode({ceil_div(load.rows, kRanks), load.groups}))
+      return false;
+    return routes.expert_offset > 0 || routes.mapped_ids > routes.routed ||
+           (routes.routed <= 4 * routes.top_k &&
+            model.prefill_clocks(load.groups, load.mean()) > kLongClocks);
   }
 
   CostModel cost_model() const {

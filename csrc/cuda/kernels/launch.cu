@@ -33,13 +33,11 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   };
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();  // the prefill kernel
+  if (p.is_done_by_decode()) return;
   if (p.problem.routing.tokens) {
     Sorter sorter(p.problem.routing, w.row_of_slot, w.slot_of_route);
     sorter.count(histogram);
     plan();
-    if (p.config.chooser == Chooser::kPlanner && blockIdx.x == 0 && threadIdx.x < kWarpSize &&
-        p.config.model.prefers_decode(histogram.load(groups.size)) && threadIdx.x == 0)
-      w.plan->token_tiles = 0;
     sorter.place(histogram);
   } else {
     histogram.count(threads, groups);
@@ -55,10 +53,7 @@ __global__ void __launch_bounds__(kFinalizeWarps* kWarpSize, 8)
     finalize_kernel(const __grid_constant__ KernelParams p) {
   const Routing& routing = p.problem.routing;
   const int warps = p.config.routing.finalize_warps;
-  if (p.config.chooser == Chooser::kPlanner) {
-    ptx::pdl_launch_dependents();  // the decode kernel
-    if (__ldcg(&p.workspace.plan->token_tiles) == 0) return ptx::pdl_wait();
-  }
+  if (p.is_done_by_decode()) return ptx::pdl_wait();
   const Finalize finalize(
       routing, warps, blockIdx.x * kFinalizeWarps + uniform(threadIdx.x / kWarpSize),
       [&](int token, int choice) {
@@ -90,7 +85,7 @@ template <typename Prefill>
 void plan_and_prefill(const Launcher& on, const KernelParams& p) {
   print_if_asked("prefill", p.config);
   const Routing& routing = p.problem.routing;
-  if (p.config.chooser != Chooser::kDecode) {
+  if (routing.tokens || !p.config.device_chooses) {
     const int blocks =
         routing.tokens
             ? ceil_div(routing.tokens * routing.routes.top_k, kSortThreads * kSortedPerThread)
@@ -104,28 +99,30 @@ void plan_and_prefill(const Launcher& on, const KernelParams& p) {
                   kFinalizeWarps * kWarpSize, 0, p);
 }
 
+// Returns whether it has launched.
 template <typename Decode, typename Prefill>
+bool try_decode(const Launcher& on, const Problem& problem, const Workspace& workspace,
+                bool device_chooses) {
+  const Heuristics heuristics(problem, KernelPair::of<Decode, Prefill>(), on.gpu());
+  if (!heuristics.fits_decode()) return false;
+  const KernelParams p{heuristics.decode_config(device_chooses), workspace, problem};
+  print_if_asked("decode", p.config);
+  launch_decode<Decode>(on, p);
+  return true;
+}
+
+template <typename Decode, typename Prefill, typename SmallDecode = Decode>
 void launch_pair(const Launcher& on, const Problem& problem, const Workspace& workspace) {
   const Heuristics heuristics(problem, KernelPair::of<Decode, Prefill>(), on.gpu());
-  const auto decode = [&](Chooser chooser) {
-    const KernelParams p{heuristics.decode_config(chooser), workspace, problem};
-    print_if_asked("decode", p.config);
-    launch_decode<Decode>(on, p);
-  };
-  const auto prefill = [&](Chooser chooser) {
-    plan_and_prefill<Prefill>(on, {heuristics.prefill_config(chooser), workspace, problem});
-  };
-  const auto forced = forced_schedule();
-  switch (forced && heuristics.fits_decode() ? *forced : heuristics.choose()) {
-    case Schedule::kDecode:
-      return decode(Chooser::kHost);
-    case Schedule::kPrefill:
-      return prefill(Chooser::kHost);
-    case Schedule::kDecodeChooses:
-      return decode(Chooser::kDecode), prefill(Chooser::kDecode);
-    case Schedule::kPlannerChooses:
-      return prefill(Chooser::kPlanner), decode(Chooser::kPlanner);
-  }
+  const Schedule schedule = forced_schedule().value_or(heuristics.choose());
+  const bool device_chooses = schedule == Schedule::kDeviceChooses;
+  if (schedule == Schedule::kDecode && heuristics.has_few_routes() &&
+      try_decode<SmallDecode, Prefill>(on, problem, workspace, false))
+    return;
+  if (schedule != Schedule::kPrefill &&
+      try_decode<Decode, Prefill>(on, problem, workspace, device_chooses) && !device_chooses)
+    return;
+  plan_and_prefill<Prefill>(on, {heuristics.prefill_config(device_chooses), workspace, problem});
 }
 
 template <typename In, typename Out>
@@ -158,7 +155,8 @@ template <int kRouted>
 bool try_gemv(const Launcher& on, const Problem& problem, const void* workspace,
               const GemvBlock& block = {}) {
   const auto config = gemv_config(problem, block.shared_up.n, on.gpu());
-  if (!config || !prefers_gemv(problem, on.gpu()) || forced_schedule()) return false;
+  if (!config || !prefers_gemv(problem, block.shared_up.n, on.gpu()) || forced_schedule())
+    return false;
   print_if_asked(kRouted ? "GEMV block" : "GEMV", *config);
   const auto launch =
       problem.dtype == DType::kBFloat16 ? launch_gemv<bf16, kRouted> : launch_gemv<f16, kRouted>;
@@ -173,13 +171,8 @@ void launch_nvfp4(const Launcher& on, const Problem& problem, const Workspace& w
     return launch_pair<DecodeNvfp4Sm80<T>, PrefillNvfp4Sm80<T>>(on, problem, workspace);
   if constexpr (kIsBf16<T>)  // float16 needs the general epilogue for a result that overflows
     if (problem.is_plain())
-      return
-#ifndef NOSMALL
-          problem.routing.tokens && problem.expected_load().mean() <= 8
-              ? launch_pair<DecodeNvfp4SmallSm90, PrefillNvfp4Sm90<T>>(on, problem, workspace)
-              :
-#endif
-              launch_pair<DecodeNvfp4PlainSm90, PrefillNvfp4Sm90<T>>(on, problem, workspace);
+      return launch_pair<DecodeNvfp4PlainSm90, PrefillNvfp4Sm90<T>, DecodeNvfp4SmallSm90>(
+          on, problem, workspace);
   launch_pair<DecodeNvfp4Sm90<T>, PrefillNvfp4Sm90<T>>(on, problem, workspace);
 }
 

@@ -14,6 +14,11 @@ struct KernelParams {
   Config config;
   Workspace workspace;
   Problem problem;
+
+  // For the kernels after one that has chosen, once that has ended. An empty plan says so.
+  MOE_DEVICE bool is_done_by_decode() const {
+    return config.device_chooses && uniform(__ldcg(&workspace.plan->token_tiles)) == 0;
+  }
 };
 
 // The rest of a block, for the GEMV kernel. All these weights have the input's type, and the shared

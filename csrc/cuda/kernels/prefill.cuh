@@ -28,7 +28,8 @@ class PrefillBlock {
 
   MOE_DEVICE PrefillBlock(const KernelParams& p, const Descriptors& descriptors,
                           const TensorMap& rows, SharedStorage& shared)
-      : problem_(p.problem),
+      : p_(p),
+        problem_(p.problem),
         config_(p.config),
         workspace_(p.workspace),
         descriptors_(descriptors),
@@ -42,8 +43,7 @@ class PrefillBlock {
     pipeline_.init(warp, [&] { wants_work_.init(1); });
     ptx::pdl_wait();
     if (problem_.routing.tokens) ptx::pdl_launch_dependents();  // the finalize
-    if (config_.chooser != Chooser::kHost && uniform(__ldcg(&workspace_.plan->token_tiles)) == 0)
-      return;
+    if (p_.is_done_by_decode()) return;
 
     if (role < 0) {
       if constexpr (Traits::kHopper) ptx::setmaxnreg_inc<kConsumerRegisters>();
@@ -129,6 +129,7 @@ class PrefillBlock {
     });
   }
 
+  const KernelParams& p_;
   const Problem& problem_;
   const Config& config_;
   const Workspace& workspace_;

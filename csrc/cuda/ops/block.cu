@@ -27,7 +27,8 @@ struct Chain {
     routes.ids = p.route.ids = arena.take<int32_t>(moe.tokens * routes.top_k);
     routes.weights = p.route.weights = arena.take<float>(moe.tokens * routes.top_k);
     p.route.dtype = routes.weights_dtype = DType::kFloat32;
-    p.router.route_follows = p.route.experts_follow = true;
+    p.router.route_follows = true;
+    p.route.next = p.has_float_shared ? RouteParams::kIndependent : RouteParams::kOurs;
     if (p.shared_gate) {
       float* const weights = arena.take<float>(moe.tokens);
       p.route.gate = {moe.x, p.shared_gate, moe.dtype, p.shared_gate_dtype, moe.hidden(), weights};

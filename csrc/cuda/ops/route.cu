@@ -42,16 +42,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const RoutePar
   __shared__ TopKLists<kPerLane> lists[kWarps];
   const int warp = threadIdx.x / kWarpSize;
   const int64_t token = int64_t{blockIdx.x} * kWarps + warp;
-#ifndef TRIG
-  if (p.experts_follow) ptx::pdl_launch_dependents();
-#endif
+  if (p.next == RouteParams::kIndependent) ptx::pdl_launch_dependents();
   // The logits' kernel let this one start only after it had waited for x itself.
   if constexpr (std::is_same_v<T, float>)
     if (p.gate.out && token < p.tokens) compute_gate(p.gate, token);
   ptx::pdl_wait();
-#if TRIG == 1
-  if (p.experts_follow) ptx::pdl_launch_dependents();
-#endif
+  if (p.next == RouteParams::kOurs) ptx::pdl_launch_dependents();
   if (token >= p.tokens) return;
 
   const T* const logits = static_cast<const T*>(p.logits) + token * p.experts + lane_id();

@@ -44,22 +44,17 @@ struct Constant {
   static constexpr int value = kValue;
 };
 
-// Calls body(Constant<n>()) for the warp-uniform n in [kLow, kHigh], by bisection.
+// Calls body(Constant<n>()) for the warp-uniform n in [kLow, kHigh], by bisection. In this order
+// ptxas lays out the code of the low ones first.
 template <int kLow, int kHigh, typename Body>
 MOE_DEVICE void with_constant(int n, Body body) {
   constexpr int kMiddle = (kLow + kHigh) / 2;
-  if constexpr (kLow == kHigh) body(Constant<kLow>());
-#ifndef WIDEFIRST
+  if constexpr (kLow == kHigh)
+    body(Constant<kLow>());
   else if (n > kMiddle)
     with_constant<kMiddle + 1, kHigh>(n, body);
   else
     with_constant<kLow, kMiddle>(n, body);
-#else
-  else if (n <= kMiddle)
-    with_constant<kLow, kMiddle>(n, body);
-  else
-    with_constant<kMiddle + 1, kHigh>(n, body);
-#endif
 }
 
 namespace ptx {
