@@ -13,6 +13,7 @@ os.environ.setdefault("FLAGS_gpu_allocator_retry_time", "1")
 import paddle
 import pytest
 from hypothesis import settings
+from launches import Launches
 from tensors import GPU
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
@@ -69,6 +70,14 @@ def gpu():
 def kernel(gpu, request, monkeypatch):
     """Runs the test on the GPU alone, with each GEMM kernel."""
     monkeypatch.setenv("PADDLE_MOE_OPS_FORCE_KERNEL", request.param)
+
+
+@pytest.fixture
+def launches(capfd, monkeypatch):
+    """Tells which kernels the heuristics chose."""
+    monkeypatch.setenv("PADDLE_MOE_OPS_PRINT_CONFIGS", "1")
+    monkeypatch.delenv("PADDLE_MOE_OPS_FORCE_KERNEL", raising=False)
+    return Launches(capfd)
 
 
 @pytest.fixture

@@ -1,8 +1,31 @@
 // The MoE of weights that a checkpoint left as floats.
 #include "binding/moe_operands.h"
-#include "binding/ops.h"
 
 namespace moe::binding {
+
+int describe_floats(Experts& e, Call& call, const OptionalTensor& gate, const Tensor& up,
+                    const Tensor& down, const std::string& activation, float limit) {
+  const Shape size = up.shape();
+  require(size.size() == 3, "up must have shape [E, I, H], but has ", size);
+  const int64_t experts = size[0], intermediate = size[1], hidden = size[2];
+  require(experts > 0 && experts <= kMaxExperts, "up must hold 1 to ", kMaxExperts,
+          " experts (the limit), but holds ", experts);
+  require_width(hidden, "H");
+  require_width(intermediate, "I");
+
+  const DType dtype = float_type(up, "up");
+  const auto values_of = [&](const Tensor& values, const char* name, const Shape& expected) {
+    require_dtype(values, name, {up.dtype()});
+    require_shape(values, name, expected);
+    return call.input(values, name);
+  };
+  e.gate_up = Weights::floats(values_of(up, "up", size), dtype, intermediate, hidden,
+                              gate ? values_of(*gate, "gate", size) : nullptr);
+  e.down = Weights::floats(values_of(down, "down", {experts, hidden, intermediate}), dtype, hidden,
+                           intermediate);
+  e.activation = {activation_named(activation), limit};
+  return experts;
+}
 
 std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
                               const OptionalTensor& weights, const OptionalTensor& expert_map,
@@ -12,30 +35,16 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
                               float limit, int64_t expert_offset, bool weigh_inputs,
                               bool batch_invariant) {
   Call call(up, "experts");
-  const Shape size = up.shape(), shape = shape_of(x, "x", 1, "[..., H]");
-  require(size.size() == 3, "up must have shape [E, I, H], but has ", size);
-  const int64_t experts = size[0], intermediate = size[1], hidden = size[2];
-  require(experts > 0 && experts <= kMaxExperts, "up must hold 1 to ", kMaxExperts,
-          " experts (the limit), but holds ", experts);
-  require_width(hidden, "H");
-  require_width(intermediate, "I");
+  Experts e{};
+  const int experts = describe_floats(e, call, gate, up, down, activation, limit);
+  const int hidden = e.hidden(), intermediate = e.intermediate();
+  const Shape shape = shape_of(x, "x", 1, "[..., H]");
   require_shape(x, "x", ending_in(shape, 1, {hidden}));
 
-  const DType dtype = call.activation_type(x, "x"), weight_dtype = float_type(up, "up");
-  const auto values_of = [&](const Tensor& values, const char* name, const Shape& expected) {
-    require_dtype(values, name, {up.dtype()});
-    require_shape(values, name, expected);
-    return call.input(values, name);
-  };
-  Experts e{};
-  e.gate_up = Weights::floats(values_of(up, "up", size), weight_dtype, intermediate, hidden,
-                              gate ? values_of(*gate, "gate", size) : nullptr);
-  e.down = Weights::floats(values_of(down, "down", {experts, hidden, intermediate}), weight_dtype,
-                           hidden, intermediate);
+  const DType dtype = call.activation_type(x, "x");
   if (gate) e.gate_bias = floats_of(call, gate_bias, "gate_bias", {experts, intermediate});
   e.up_bias = floats_of(call, up_bias, "up_bias", {experts, intermediate});
   e.down_bias = floats_of(call, down_bias, "down_bias", {experts, hidden});
-  e.activation = {activation_named(activation), limit};
   e.batch_invariant = batch_invariant;
   const void* const rows = call.input(x, "x");
   const int64_t tokens = x.numel() / hidden;

@@ -1,12 +1,9 @@
 // The MoEs of NVFP4 weights.
 #include "binding/moe_operands.h"
-#include "binding/ops.h"
 
 namespace moe::binding {
-namespace {
 
-// Returns how many of the experts are routed.
-int describe(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
+int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
   require_layout(layout);
   require_width(hidden, "H");
   require_width(intermediate, "I");
@@ -39,12 +36,6 @@ int describe(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
   return routed;
 }
 
-}  // namespace
-
-#define MOE_EXPERTS_ARGUMENTS                                                                     \
-  gate_up, down, gate_scale, up_scale, down_scale, gate_bias, up_bias, down_bias, up_input_scale, \
-      down_input_scale, hidden, intermediate, shared, layout, activation, limit, same_input
-
 std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const Tensor& ids,
                               const Tensor& weights, const OptionalTensor& shared_weights,
                               const OptionalTensor& shared_output, const OptionalTensor& expert_map,
@@ -52,7 +43,7 @@ std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const 
                               bool batch_invariant) {
   Call call(gate_up, "experts", out.get_ptr());
   MoeParams p{};
-  const int routed = describe(p, call, MOE_EXPERTS_ARGUMENTS);
+  const int routed = describe_packed(p, call, MOE_EXPERTS_ARGUMENTS);
   p.batch_invariant = batch_invariant;
   const Shape shape = shape_of(x, "x", 1, "[T, H]");
   require_shape(x, "x", ending_in(shape, 1, {hidden}));
@@ -85,7 +76,7 @@ std::vector<Tensor> fused_moe_masked(const OptionalTensor& out, const Tensor& x,
                                      bool batch_invariant) {
   Call call(gate_up, "experts", out.get_ptr());
   GroupedMoeParams p{};
-  const int routed = describe(p, call, MOE_EXPERTS_ARGUMENTS);
+  const int routed = describe_packed(p, call, MOE_EXPERTS_ARGUMENTS);
   p.batch_invariant = batch_invariant;
   const Shape shape{routed, shape_of(x, "x", 3, "[E, M, H]")[1], hidden};
   require_shape(x, "x", shape);

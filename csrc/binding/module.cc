@@ -51,6 +51,7 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("router", entry(router));
   define_with_out<fused_moe>(module, "fused_moe_v2");
   define_with_out<fused_moe_masked>(module, "fused_moe_masked_v2");
+  module.def("moe_block", entry(moe_block));
   define_with_out<gemm>(module, "gemm_v2");
   module.def("quantize_rows", entry(quantize_rows));
   module.def("add", entry(add));

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "binding/operands.h"
+#include "binding/ops.h"
 #include "ops/fused_moe.h"
 
 namespace moe::binding {
@@ -28,6 +29,13 @@ inline Activation::Kind activation_named(const std::string& name) {
   if (name == "relu2") return Activation::kSquaredRelu;
   fail("ValueError", "there is no activation '", name, "'");
 }
+
+// Checks a pack, and fills in `e`. Returns how many of its experts are routed.
+int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS);
+
+// The same for stacks of floats, without their biases.
+int describe_floats(Experts& e, Call& call, const OptionalTensor& gate, const Tensor& up,
+                    const Tensor& down, const std::string& activation, float limit);
 
 inline Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Tensor& weights) {
   require_dtype(ids, "topk_ids", {DataType::INT32, DataType::INT64});

@@ -50,7 +50,7 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
                               float limit, int64_t expert_offset, bool weigh_inputs,
                               bool batch_invariant);
 
-// A registered op takes no struct, so both MoEs spell out the fields of a PackedExperts.
+// A registered op takes no struct, so the MoEs spell out the fields of a PackedExperts.
 #define MOE_EXPERTS_PARAMETERS                                                           \
   const Tensor &gate_up, const Tensor &down, const OptionalTensor &gate_scale,           \
       const Tensor &up_scale, const Tensor &down_scale, const OptionalTensor &gate_bias, \
@@ -58,6 +58,10 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
       const OptionalTensor &up_input_scale, const OptionalTensor &down_input_scale,      \
       int64_t hidden, int64_t intermediate, int64_t shared, int64_t layout,              \
       const std::string &activation, float limit, bool same_input
+
+#define MOE_EXPERTS_ARGUMENTS                                                                     \
+  gate_up, down, gate_scale, up_scale, down_scale, gate_bias, up_bias, down_bias, up_input_scale, \
+      down_input_scale, hidden, intermediate, shared, layout, activation, limit, same_input
 
 std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const Tensor& ids,
                               const Tensor& weights, const OptionalTensor& shared_weights,
@@ -68,6 +72,17 @@ std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const 
 std::vector<Tensor> fused_moe_masked(const OptionalTensor& out, const Tensor& x,
                                      const Tensor& masked_m, MOE_EXPERTS_PARAMETERS,
                                      bool batch_invariant);
+
+// The router, the shared experts and the routed ones. `mlp_up` and its neighbours are shared
+// experts of floats, as a stack of one, with the activation of the others. It has only a direct
+// entry.
+std::vector<Tensor> moe_block(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                              const OptionalTensor& correction_bias, int64_t top_k,
+                              const std::string& scoring, int64_t groups, int64_t kept_groups,
+                              bool renormalize, float scaling, const OptionalTensor& shared_gate,
+                              const OptionalTensor& mlp_gate, const OptionalTensor& mlp_up,
+                              const OptionalTensor& mlp_down, MOE_EXPERTS_PARAMETERS,
+                              bool weigh_inputs, bool batch_invariant);
 
 // With `x_scales` and `x_global`, `x` holds NVFP4 codes, and `dtype` names the result's type;
 // otherwise it is empty. `grouping` is "dense", "contiguous" or "masked".

@@ -1,4 +1,5 @@
-#include "ops/route.h"
+#include "binding/route.h"
+
 #include "binding/operands.h"
 #include "binding/ops.h"
 
@@ -58,6 +59,31 @@ std::vector<DataType> router_dtypes(const DataType&, const DataType&,
 Tensor logits_of(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                  bool batch_invariant, bool route_follows) {
   Call call(weight, "weight");
+  RouterLogitsParams p = logits_params(call, x, weight, bias);
+  p.batch_invariant = batch_invariant, p.route_follows = route_follows;
+  Tensor logits = call.empty(ending_in(x.shape(), 1, {p.experts}), DataType::FLOAT32);
+  p.logits = data_of<float>(logits);
+  if (p.tokens > 0)
+    call.run(p, cpu::router_logits, [&](auto stream) { cuda::router_logits(p, stream); });
+  return logits;
+}
+
+std::vector<Tensor> run_route(RouteParams p, const Tensor& logits, const OptionalTensor& bias) {
+  Call call(logits, "logits");
+  p.dtype = float_type(logits, "logits"), p.logits = call.input(logits, "logits");
+  p.tokens = count_of(ending_in(logits.shape(), 1));
+  if (bias && p.tokens > 0) p.bias = call.input<float>(*bias, "correction_bias");
+  Tensor ids = call.empty(ending_in(logits.shape(), 1, {p.top_k}), DataType::INT32);
+  Tensor weights = call.empty(ids.shape(), DataType::FLOAT32);
+  p.ids = data_of<int32_t>(ids), p.weights = data_of<float>(weights);
+  if (p.tokens > 0) call.run(p, cpu::route, [&](auto stream) { cuda::route(p, stream); });
+  return {ids, weights};
+}
+
+}  // namespace
+
+RouterLogitsParams logits_params(Call& call, const Tensor& x, const Tensor& weight,
+                                 const OptionalTensor& bias) {
   const Shape size = weight.shape(), x_shape = shape_of(x, "x", 1, "[..., H]");
   const int64_t experts = experts_of(weight);
   require_width(size[1], "H");
@@ -68,15 +94,9 @@ Tensor logits_of(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
   p.x = call.input(x, "x"), p.weight = call.input(weight, "weight");
   p.bias = floats_of(call, bias, "bias", {experts});
   p.tokens = count_of(ending_in(x_shape, 1)), p.experts = experts, p.hidden = size[1];
-  p.batch_invariant = batch_invariant, p.route_follows = route_follows;
-  Tensor logits = call.empty(logits_shapes(x_shape, size, {})[0], DataType::FLOAT32);
-  p.logits = data_of<float>(logits);
-  if (p.tokens > 0)
-    call.run(p, cpu::router_logits, [&](auto stream) { cuda::router_logits(p, stream); });
-  return logits;
+  return p;
 }
 
-// The options of a routing among `experts`, checked. The tensors are left to `run_route`.
 RouteParams route_params(int64_t experts, const OptionalTensor& bias, int64_t top_k,
                          const std::string& scoring, int64_t groups, int64_t kept_groups,
                          bool renormalize, float scaling) {
@@ -98,20 +118,6 @@ RouteParams route_params(int64_t experts, const OptionalTensor& bias, int64_t to
   p.scoring = scoring_named(scoring), p.renormalize = renormalize, p.scaling = scaling;
   return p;
 }
-
-std::vector<Tensor> run_route(RouteParams p, const Tensor& logits, const OptionalTensor& bias) {
-  Call call(logits, "logits");
-  p.dtype = float_type(logits, "logits"), p.logits = call.input(logits, "logits");
-  p.tokens = count_of(ending_in(logits.shape(), 1));
-  if (bias && p.tokens > 0) p.bias = call.input<float>(*bias, "correction_bias");
-  Tensor ids = call.empty(ending_in(logits.shape(), 1, {p.top_k}), DataType::INT32);
-  Tensor weights = call.empty(ids.shape(), DataType::FLOAT32);
-  p.ids = data_of<int32_t>(ids), p.weights = data_of<float>(weights);
-  if (p.tokens > 0) call.run(p, cpu::route, [&](auto stream) { cuda::route(p, stream); });
-  return {ids, weights};
-}
-
-}  // namespace
 
 std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                                   bool batch_invariant) {

@@ -26,6 +26,10 @@ class BlockSubmodules(NamedTuple):
         """Those that it has, in the order of the state dict."""
         return {name: value for name, value in self._asdict().items() if value is not None}
 
+    def is_one_operator(self) -> bool:
+        """Whether `moe_block` has a place for each of them."""
+        return self.experts.quantized and self.latent_in is None
+
     def adds_shared_in_finalize(self) -> bool:
         """Whether the shared experts are floats, whose result `fused_moe` can add to its own."""
         shared = self.shared_experts

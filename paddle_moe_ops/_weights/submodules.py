@@ -112,8 +112,11 @@ class Router(NamedTuple):
     def run(
         self, weights: Tensors, x: Tensor, top: TopK, batch_invariant: bool
     ) -> tuple[Tensor, Tensor]:
-        biases = weights.get(BIAS), weights.get("e_score_correction_bias")
-        return run_router(x, weights[WEIGHT], *biases, top, batch_invariant=batch_invariant)
+        return run_router(x, *self.operands(weights), top, batch_invariant=batch_invariant)
+
+    def operands(self, weights: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The matrix, its bias and the correction bias."""
+        return weights[WEIGHT], weights.get(BIAS), weights.get("e_score_correction_bias")
 
 
 class ZeroRouter(Router):

@@ -12,6 +12,7 @@ from paddle import Tensor
 from paddle_moe_ops import functional as F
 from paddle_moe_ops._weights.block import submodules_of
 from paddle_moe_ops._weights.block_loader import BlockLoader
+from paddle_moe_ops._weights.entries import WEIGHT
 from paddle_moe_ops._weights.float_block import FloatBlock
 from paddle_moe_ops._weights.float_weights import Stack, Weight
 from paddle_moe_ops._weights.sharding import Sharding
@@ -24,6 +25,7 @@ from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
 from paddle_moe_ops.functional._arguments import as_int, dtype_name, is_w4a4
+from paddle_moe_ops.functional.block import can_run_block, moe_block
 from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
 from paddle_moe_ops.functional.route import TopK
@@ -238,6 +240,8 @@ class NVFP4MoE(PackedLayer):
     def forward(self, x: Tensor, decode_capacity: int | None = None) -> Tensor:
         """With `ep_group`, a capacity chooses `ExpertParallel.decode` over `prefill`."""
         block, weights = self._block, self._store.weights()
+        if can_run_block(x) and self._is_one_operator():
+            return self._all_reduce(self._run_block(weights, x))
         ids, scores = self.route(x)
         if self._ep is None and block.adds_shared_in_finalize():
             shared = self._shared_for_finalize(weights, x)
@@ -275,6 +279,29 @@ class NVFP4MoE(PackedLayer):
         c = self.config
         return TopK.of(
             c.top_k, c.scoring, c.n_group, c.topk_group, c.renormalize, c.routed_scaling_factor
+        )
+
+    def _is_one_operator(self) -> bool:
+        # That operator routes by itself, so it would pass over a `route` of the user's.
+        if type(self).route is not _OWN_ROUTE or "route" in self.__dict__:
+            return False
+        # On a GPU it sums the gate in another order than a traced or strided call would.
+        if self.batch_invariant and self.config.shared_gate:
+            return False
+        return self._ep is None and self._block.is_one_operator()
+
+    def _run_block(self, weights: Weights, x: Tensor) -> Tensor:
+        block = self._block
+        return moe_block(
+            x,
+            block.router.operands(weights["router"]),
+            self._top_k(),
+            weights["experts"],
+            precision="w4a4" if block.experts.w4a4 else "w4a16",
+            shared_gate=None if block.shared_gate is None else weights["shared_gate"][WEIGHT],
+            float_shared=None if block.shared_experts is None else weights["shared_experts"],
+            weigh_inputs=self.config.weigh_inputs,
+            batch_invariant=self.batch_invariant,
         )
 
     def _run_experts(
@@ -332,6 +359,9 @@ class NVFP4MoE(PackedLayer):
 
     def _all_reduce(self, partial: Tensor) -> Tensor:
         return partial if self._tp is None else self._tp.all_reduce(partial, self.batch_invariant)
+
+
+_OWN_ROUTE = NVFP4MoE.route  # kept apart, since the class itself may be patched
 
 
 def _require_consistent(c: MoEConfig) -> None:

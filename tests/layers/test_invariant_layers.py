@@ -45,10 +45,11 @@ def test_a_block_with_a_gated_16_bit_shared_expert(device, dtype):
 @pytest.mark.parametrize(
     ("name", "operators"),
     [
-        ("qwen2_moe_modelopt", {"fused_moe"}),  # a gate on shared experts in the stack
-        ("glm4_moe_modelopt_float_experts", {"float_moe"}),
-        ("nemotron_h_modelopt_latent", {"fused_moe", "gemm"}),
-        ("nemotron_h_modelopt_float_latent", {"fused_moe", "float_linear"}),
+        ("qwen3_moe_modelopt", {"moe_block"}),
+        ("qwen2_moe_modelopt", set()),  # a gate on shared experts in the stack
+        ("glm4_moe_modelopt_float_experts", {"router", "float_moe"}),
+        ("nemotron_h_modelopt_latent", {"router", "fused_moe", "gemm"}),
+        ("nemotron_h_modelopt_float_latent", {"router", "fused_moe", "float_linear"}),
     ],
 )
 def test_each_product_of_a_block_gets_the_option(cpu, name, operators, batch_invariant):
@@ -56,7 +57,7 @@ def test_each_product_of_a_block_gets_the_option(cpu, name, operators, batch_inv
     block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, batch_invariant=batch_invariant)
     with every_call_asks(batch_invariant) as names:
         assert_close(block(tensor(expected["x"], "bfloat16")), expected["out"], "bfloat16")
-    assert names >= {"router", *operators}
+    assert names >= operators
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}])

@@ -13,7 +13,7 @@ from paddle_moe_ops import _native
 
 EXPERTS, TOP_K = 12, 4
 # Those whose last argument is `batch_invariant`.
-FLAGGED = ("fused_moe", "float_moe", "gemm", "float_linear", "router")
+FLAGGED = ("fused_moe", "float_moe", "gemm", "float_linear", "router", "moe_block")
 
 
 class Model(NamedTuple):
