@@ -49,6 +49,16 @@ void routed_moe(Operands& o, DType dtype, WeightType type, int tokens, int hidde
   require_finite(p.out, dtype, tokens * hidden);
 }
 
+#ifdef __CUDACC__
+void whole_block(Operands& o, DType dtype, WeightType shared_type, int tokens, int experts) {
+  constexpr int kHidden = 144;
+  BlockParams p = o.block(dtype, tokens, experts, kHidden, shared_type);
+  p.moe.out = o.output(dtype, tokens * kHidden);
+  RUN_WITH_WORKSPACE(block, p, o);
+  require_finite(p.moe.out, dtype, tokens * kHidden);
+}
+#endif
+
 void grouped_moe(Operands& o, DType dtype, WeightType type, Groups::Layout layout,
                  std::vector<int32_t> counts, int capacity, int hidden, bool extras) {
   GroupedMoeParams p{};
@@ -241,6 +251,19 @@ void run_core(DType dtype) {
   run("linear of 16-bit weights", product, dtype, dtype, Groups::kDense, {37}, 37, 208);
 }
 
+// A forced kernel would keep these from the GEMV kernel.
+void run_few_tokens(DType dtype) {
+  const bool extras = dtype == DType::kFloat16;
+  run("GEMV of a lone token", routed_moe, dtype, kNvfp4, 1, 1040, extras);
+  run("GEMV of four tokens", routed_moe, dtype, kNvfp4, 4, 144, !extras);
+#ifdef __CUDACC__
+  run("block in one launch, of 36 experts", whole_block, dtype, dtype, 1, 36);
+  run("block in one launch, of 132 experts", whole_block, dtype, kNvfp4, 4, 132);
+  run("block in one launch, of 300 experts", whole_block, dtype, dtype, 3, 300);
+  run("block as a chain", whole_block, dtype, extras ? kNvfp4 : dtype, 9, 36);
+#endif
+}
+
 // With these sizes an H100 takes each of the three block shapes, with a split k and without.
 void run_dense(DType dtype) {
   const bool extras = dtype == DType::kFloat16;
@@ -281,7 +304,7 @@ void run_all(bool core_only, bool with_full_groups) {
   if (with_full_groups)
     run("full masked GEMM", product, dtypes[0], kNvfp4, Groups::kMasked, {kRoom, kRoom}, kRoom,
         256);
-  for (const DType dtype : dtypes) run_dense(dtype);
+  for (const DType dtype : dtypes) run_dense(dtype), run_few_tokens(dtype);
   for (const char* kernel : {"prefill", "decode"}) {
     if (kOnGpu) std::printf("the %s kernel:\n", kernel);
     setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel, 1);

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "device.h"
-#include "ops/fused_moe.h"
+#include "ops/block.h"
 #include "ops/pack.h"
 
 namespace moe::test {
@@ -86,6 +86,28 @@ class Operands : public Memory {
     r.ids = integers<int32_t>(tokens * top_k, -1, routed), r.weights = floats(tokens * top_k, 0, 1);
     r.weights_dtype = DType::kFloat32, r.top_k = top_k, r.routed = routed;
     return r;
+  }
+
+  // With a gate on shared experts of `shared_type`. Its `out` is left to the caller.
+  BlockParams block(DType dtype, int tokens, int experts, int hidden, WeightType shared_type) {
+    constexpr int kTopK = 4, kWidth = 80;
+    const float gain = 2 / std::sqrt(static_cast<float>(hidden));
+    BlockParams p{};
+    MoeParams& moe = p.moe;
+    moe.routes.top_k = kTopK, moe.routes.routed = experts, moe.routes.shared = !shared_type;
+    fill(moe, kNvfp4, moe.routes.experts(), hidden, kWidth, false);
+    p.router.x = moe.x = values(dtype, tokens * hidden);
+    p.router.weight = values(dtype, experts * hidden, -gain, gain), p.router.bias = floats(experts);
+    p.shared_gate = values(dtype, hidden, -gain, gain);
+    moe.dtype = p.router.x_dtype = p.router.weight_dtype = p.shared_gate_dtype = dtype;
+    moe.tokens = p.router.tokens = p.route.tokens = tokens;
+    p.router.experts = p.route.experts = experts, p.router.hidden = hidden;
+    p.route.bias = floats(experts, 0, 0.1f), p.route.scoring = Scoring::kSigmoid;
+    p.route.top_k = kTopK, p.route.groups = 4, p.route.kept_groups = 2;
+    p.route.renormalize = true, p.route.scaling = 1;
+    p.has_float_shared = shared_type.has_value();
+    if (shared_type) fill(p.float_shared, shared_type, 1, hidden, 2 * kWidth, false);
+    return p;
   }
 
   Groups groups(Groups::Layout layout, const std::vector<int32_t>& counts, int capacity) {

@@ -1,6 +1,6 @@
-// Replays graphs of an MoE 125,000 times on each kernel, with routing that changes every time, and
-// counts the results that differ from the eager call's. All of that is in the graph, so the host
-// only launches, and each replay meets the workspace that the one before left.
+// Replays graphs of an MoE or a block 125,000 times on each kernel, with routing that changes every
+// time, and counts the results that differ from the eager call's. All of that is in the graph, so
+// the host only launches, and each replay meets the workspace that the one before left.
 #include <cstdio>
 
 #include "operands.h"
@@ -18,10 +18,10 @@ struct Tally {
   unsigned long long changed_words;
 };
 
-__global__ void draw_kernel(Tally* tally, const int32_t* routings, int32_t* ids, int routes) {
+__global__ void draw_kernel(Tally* tally, const int32_t* variants, int32_t* input, int words) {
   const unsigned routing = (tally->replays * 2654435761u >> 8) % kRoutings;
   __syncthreads();
-  for (int i = threadIdx.x; i < routes; i += kThreads) ids[i] = routings[routing * routes + i];
+  for (int i = threadIdx.x; i < words; i += kThreads) input[i] = variants[routing * words + i];
   if (threadIdx.x == 0) ++tally->replays, tally->routing = routing;
 }
 
@@ -44,37 +44,27 @@ std::vector<int32_t> random_routings(int routes) {
   return ids;
 }
 
-bool replays_agree(const char* kernel, int tokens, DType dtype, WeightType type) {
-  const int routes = tokens * kTopK, words = tokens * kHidden / 2;
-  Operands o;
-  MoeParams p{};
-  o.fill(p, type, kExperts, kHidden, kWidth, false);
-  p.routes = o.routes(tokens, kTopK, kExperts), p.tokens = tokens;
-  p.x = o.values(dtype, 2 * words), p.dtype = dtype;
-  void* const workspace = o.blank<char>(cuda::fused_moe_workspace_bytes(p));
-
-  const int32_t* const routings = o.copy_of(random_routings(routes));
+// `input` takes each of the kRoutings `variants` in turn. launch(out, stream) writes `words`.
+template <typename Launch>
+bool replays_agree(const std::string& name, Operands& o, DType dtype, const int32_t* variants,
+                   int32_t* input, int input_words, int words, Launch launch) {
   uint32_t* const eager = o.blank<uint32_t>(kRoutings * words);
-  int32_t* const ids = o.blank<int32_t>(routes);
-  p.routes.ids = ids;
   for (int routing = 0; routing < kRoutings; ++routing) {
-    transfer(ids, routings + routing * routes, routes * sizeof(*ids));
-    p.out = eager + routing * words;
-    RUN(fused_moe, p, workspace);
+    transfer(input, variants + routing * input_words, input_words * sizeof(*input));
+    launch(eager + routing * words, kDefaultStream);
   }
   require_finite(eager, dtype, kRoutings * 2 * words);
 
   uint32_t* const out = o.blank<uint32_t>(words);
   Tally* const tally = o.copy_of(std::vector<Tally>(1));
-  p.out = out;
   cudaStream_t stream;
   cudaGraph_t graph;
   cudaGraphExec_t executable;
   check(cudaDeviceSynchronize());
   check(cudaStreamCreate(&stream));
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  draw_kernel<<<1, kThreads, 0, stream>>>(tally, routings, ids, routes);
-  cuda::fused_moe(p, workspace, {stream, 0});
+  draw_kernel<<<1, kThreads, 0, stream>>>(tally, variants, input, input_words);
+  launch(out, cuda::Stream{stream, 0});
   compare_kernel<<<ceil_div(words, kThreads), kThreads, 0, stream>>>(tally, eager, out, words);
   check(cudaGetLastError());
   check(cudaStreamEndCapture(stream, &graph));
@@ -86,10 +76,45 @@ bool replays_agree(const char* kernel, int tokens, DType dtype, WeightType type)
   check(cudaStreamDestroy(stream));
 
   const Tally result = fetch(tally, 1)[0];
-  std::printf("%s kernel, %s, %d tokens: %u replays, %llu changed words\n", kernel,
-              type ? "floats" : "NVFP4", tokens, result.replays, result.changed_words);
+  std::printf("%s: %u replays, %llu changed words\n", name.c_str(), result.replays,
+              result.changed_words);
   std::fflush(stdout);
   return result.replays == kReplays && result.changed_words == 0;
+}
+
+bool moe_agrees(const std::string& kernel, int tokens, DType dtype, WeightType type) {
+  const int routes = tokens * kTopK, words = tokens * kHidden / 2;
+  Operands o;
+  MoeParams p{};
+  o.fill(p, type, kExperts, kHidden, kWidth, false);
+  p.routes = o.routes(tokens, kTopK, kExperts), p.tokens = tokens;
+  p.x = o.values(dtype, 2 * words), p.dtype = dtype;
+  int32_t* const ids = o.blank<int32_t>(routes);
+  p.routes.ids = ids;
+  void* const workspace = o.blank<char>(cuda::fused_moe_workspace_bytes(p));
+  const std::string name =
+      kernel + " kernel, " + (type ? "floats, " : "NVFP4, ") + std::to_string(tokens) + " tokens";
+  return replays_agree(name, o, dtype, o.copy_of(random_routings(routes)), ids, routes, words,
+                       [&](void* out, cuda::Stream stream) {
+                         p.out = out;
+                         cuda::fused_moe(p, workspace, stream);
+                       });
+}
+
+// Its routing changes with its tokens.
+bool block_agrees(int tokens, DType dtype, WeightType shared_type) {
+  const int words = tokens * kHidden / 2;
+  Operands o;
+  BlockParams p = o.block(dtype, tokens, kExperts, kHidden, shared_type);
+  int32_t* const x = o.blank<int32_t>(words);
+  p.router.x = p.moe.x = x;
+  void* const workspace = o.blank<char>(cuda::block_workspace_bytes(p));
+  const auto* const variants = static_cast<int32_t*>(o.values(dtype, kRoutings * 2 * words));
+  return replays_agree("block, " + std::to_string(tokens) + " tokens", o, dtype, variants, x, words,
+                       words, [&](void* out, cuda::Stream stream) {
+                         p.moe.out = out;
+                         cuda::block(p, workspace, stream);
+                       });
 }
 
 }  // namespace
@@ -98,13 +123,20 @@ bool replays_agree(const char* kernel, int tokens, DType dtype, WeightType type)
 int main() {
   using namespace moe;
   bool agree = true;
+  unsetenv("PADDLE_MOE_OPS_FORCE_KERNEL");
+  agree &= test::moe_agrees("GEMV", 1, DType::kBFloat16, test::kNvfp4);
+  agree &= test::moe_agrees("GEMV", 2, DType::kBFloat16, test::kNvfp4);
+  agree &= test::moe_agrees("GEMV", 4, DType::kFloat16, test::kNvfp4);
+  agree &= test::block_agrees(1, DType::kBFloat16, DType::kBFloat16);
+  agree &= test::block_agrees(3, DType::kFloat16, test::kNvfp4);
+  agree &= test::block_agrees(12, DType::kBFloat16, DType::kBFloat16);  // a chain of launches
   for (const char* kernel : {"decode", "prefill"}) {
     setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel, 1);
     for (const int tokens : test::kTokenCounts) {
       const DType dtype = tokens % 3 ? DType::kBFloat16 : DType::kFloat16;
-      agree &= test::replays_agree(kernel, tokens, dtype, test::kNvfp4);
+      agree &= test::moe_agrees(kernel, tokens, dtype, test::kNvfp4);
     }
-    agree &= test::replays_agree(kernel, 40, DType::kBFloat16, DType::kBFloat16);
+    agree &= test::moe_agrees(kernel, 40, DType::kBFloat16, DType::kBFloat16);
   }
   return !agree;
 }
