@@ -1,14 +1,20 @@
 """Every operator in graphs of many sizes, on two streams and in two threads."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from threading import Barrier
 
 import numpy as np
 import paddle
 import pytest
 import reference
+from blocks import BLOCKS, Block
 from operators import OPERATORS, PACKED, Problem
+from paddle.device.cuda.graphs import CUDAGraph
 from reference import random_experts, random_routing
 from tensors import assert_close, captured, floats, overwrite, pack, rounded, tensor
 
@@ -146,3 +152,65 @@ def test_two_streams_share_the_weights(gpu, tokens):
     paddle.device.synchronize()
     for i, out in enumerate(outs):
         np.testing.assert_array_equal(out.numpy(), alone[i % 2])
+
+
+def job(kind, seed):
+    """A call of that kernel which fills the GPU."""
+    if kind == "GEMV block":
+        block = Block("bfloat16", **BLOCKS["float shared"], hidden=2048)
+        x = tensor(block.tokens(1 + seed), "bfloat16")
+        return lambda: block.layer(x)
+    rng, tokens = np.random.default_rng(seed), 1 if kind == "GEMV" else 8
+    x = tensor(rng.standard_normal((tokens, 2048), "f"), "bfloat16")
+    experts, routing = pack(random_experts(rng, 16, 2048, 768)), random_routing(rng, tokens, 16, 8)
+    ids, weights = map(tensor, routing)
+    return lambda: F.fused_moe(x, experts, ids, weights)
+
+
+@pytest.mark.parametrize("how", ["calls", "graphs"])
+@pytest.mark.parametrize(
+    "kinds",
+    [("GEMV", "GEMV"), ("GEMV", "decode"), ("decode", "decode"), ("GEMV block", "GEMV block")],
+    ids=" and ".join,
+)
+def test_two_kernels_share_the_gpu(gpu, launches, kinds, how):
+    """Each may get only some of the multiprocessors, and must keep to its own signals."""
+    jobs = [job(kind, seed) for seed, kind in enumerate(kinds)]
+    alone = [floats(work()) for work in jobs]
+    launches.assert_only(*kinds)
+    streams, graphs, outs = [paddle.device.Stream(gpu) for _ in jobs], [], [[], []]
+    with ExitStack() as cleanup:
+        if how == "graphs":
+            for stream, work, results in zip(streams, jobs, outs, strict=True):
+                # Not `captured`, whose replays wait for the whole device.
+                graphs.append(graph := CUDAGraph())
+                with paddle.device.stream_guard(stream):
+                    graph.capture_begin()
+                    try:
+                        results += [work() for _ in range(25)]
+                    finally:
+                        graph.capture_end()
+                cleanup.callback(graph.reset)
+        for _ in range(25):
+            for index, stream in enumerate(streams):
+                with paddle.device.stream_guard(stream):
+                    if graphs:
+                        graphs[index].replay()
+                    else:
+                        outs[index].append(jobs[index]())
+        paddle.device.synchronize()
+        for results, expected in zip(outs, alone, strict=True):
+            for out in results:
+                np.testing.assert_array_equal(floats(out), expected)
+
+
+def test_the_first_call_of_a_process_may_be_captured(gpu):
+    """It allocates and clears the memory through which blocks signal, which no graph may record."""
+    process = subprocess.run(
+        [sys.executable, Path(__file__).with_name("first_calls.py")],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert process.returncode == 0, process.stderr

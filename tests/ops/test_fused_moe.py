@@ -44,6 +44,16 @@ def test_shapes(device, dtype, tokens, experts, top_k, hidden, intermediate):
     check_random(tokens, experts, top_k, hidden, intermediate, dtype)
 
 
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1, 16, 16), (1, 8, 8, 2048, 768), (3, 4, 2, 7168, 256), (2, 2, 2, 256, 4096)]
+)
+def test_the_decode_kernel_on_so_few_tokens(gpu, monkeypatch, dtype, sizes):
+    """It gets them where the GEMV kernel has no room."""
+    monkeypatch.setenv("PADDLE_MOE_OPS_FORCE_KERNEL", "decode")
+    check_random(*sizes, dtype)
+
+
 @settings(suppress_health_check=list(HealthCheck))
 @given(
     st.integers(1, 400),

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from blocks import BLOCKS, ONE_LAUNCH, Block
 from operators import OPERATORS, PACKED, Problem
 from paddle.device.cuda.graphs import CUDAGraph
 from reference import random_experts, random_routing, random_weight
 from tensors import GPU, captured, dirty_memory, nvfp4, overwrite, pack, tensor
+from variants import VARIANTS, Layer
 
 from paddle_moe_ops import _native
 from paddle_moe_ops import functional as F
@@ -25,6 +27,11 @@ every_operator = pytest.mark.parametrize(
     indirect=["kernel"],
 )
 few_and_many_tokens = pytest.mark.parametrize("sizes", [(1, 0, 2), (200, 90, 310)])
+every_kind_of_block = pytest.mark.parametrize(
+    "name", ["groups", "float shared, gate", "many experts", "w4a4"]
+)
+# Their kernels run in clusters, which need up to 8 free multiprocessors in one GPC.
+IN_CLUSTERS = ("router_logits", "float_linear")
 
 
 def build(name, tmp_path_factory):
@@ -98,6 +105,14 @@ def test_every_operator(neighbour, name, kernel, sizes):
     assert stale_share(neighbour, lambda: case.run(*inputs)) == 0
 
 
+@pytest.mark.parametrize("tokens", [1, 4, 40, 2000])
+@every_kind_of_block
+def test_whole_blocks(gpu, neighbour, name, tokens):
+    block = Block("bfloat16", **BLOCKS[name])
+    x = tensor(block.tokens(tokens), "bfloat16")
+    assert stale_share(neighbour, lambda: block.layer(x)) == 0
+
+
 def test_a_qkv_projection(gpu, neighbour):
     rng = np.random.default_rng(0)
     weight = F.pack_weight(nvfp4(random_weight(rng, 3584, 2560)))
@@ -128,7 +143,11 @@ def run_beside(holder, held, work, limit_ms=1000):
     return out, not holder.timed_out()
 
 
-def check_progress(holder, work, assert_same_bits):
+def assert_equal(out, alone):
+    np.testing.assert_array_equal(out.numpy(), alone.numpy())
+
+
+def check_progress(holder, work, assert_same_bits=assert_equal, in_clusters=False):
     alone = work()
     blank = tensor(np.full(alone.shape, 77, alone.numpy().dtype))
     # Not `captured`, whose replays wait for the whole device.
@@ -142,7 +161,7 @@ def check_progress(holder, work, assert_same_bits):
         graph.replay()
         paddle.device.synchronize()
         total = holder.multiprocessors()
-        for held in (20, total - 2, total - 1):
+        for held in (20,) if in_clusters else (20, total - 2, total - 1):
             dirty_memory()  # which also leaves the allocator its room
             overwrite(replayed, blank)
             for how, run in {"a call": work, "a graph": lambda: graph.replay() or replayed}.items():
@@ -166,7 +185,29 @@ def test_the_neighbour_does_hold(gpu, holder):
 def test_progress_of_every_operator(holder, name, kernel, sizes):
     case = OPERATORS[name](Problem(sizes))
     inputs = case.tensors()
-    check_progress(holder, lambda: case.run(*inputs), case.assert_same_bits)
+    check_progress(holder, lambda: case.run(*inputs), case.assert_same_bits, name in IN_CLUSTERS)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 40, 300])
+@every_kind_of_block
+def test_progress_of_whole_blocks(gpu, holder, name, tokens):
+    block = Block("bfloat16", **BLOCKS[name])
+    x = tensor(block.tokens(tokens), "bfloat16")
+    one_launch = name in ONE_LAUNCH and tokens <= 4
+    check_progress(holder, lambda: block.layer(x), in_clusters=not one_launch)
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize("variant", ["silu", "w4a4"])
+def test_progress_of_the_gemv_kernel(gpu, holder, launches, variant, tokens):
+    """Its first GEMM takes several rounds, in each share that a block adopts too."""
+    layer = Layer((32, 80, 1040), **VARIANTS[variant])
+    x = tensor(layer.input("bfloat16", tokens), "bfloat16")
+    routing = [tensor(array) for array in random_routing(layer.rng, tokens, 32, 8)]
+    check_progress(
+        holder, lambda: F.fused_moe(x, layer.packed, *routing, precision=layer.precision)
+    )
+    launches.assert_only("GEMV")
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 8, 32])
@@ -176,8 +217,4 @@ def test_progress_where_blocks_share_a_sum(holder, kernel, tokens):
     experts = pack(random_experts(rng, 16, 2048, 768))
     x = tensor(rng.standard_normal((tokens, 2048), "f"), "bfloat16")
     ids, weights = map(tensor, random_routing(rng, tokens, 16, 8))
-    check_progress(
-        holder,
-        lambda: F.fused_moe(x, experts, ids, weights),
-        lambda out, alone: np.testing.assert_array_equal(out.numpy(), alone.numpy()),
-    )
+    check_progress(holder, lambda: F.fused_moe(x, experts, ids, weights))
