@@ -3,7 +3,7 @@
 #include <tuple>
 #include <vector>
 
-#include "cuda/kernels/gemv_heuristics.h"
+#include "cuda/kernels/gemv/heuristics.h"
 #include "cuda/kernels/heuristics.h"
 #include "cuda/kernels/multicast_heuristics.h"
 #include "cuda/kernels/split_k_heuristics.h"
@@ -261,19 +261,19 @@ void an_h20_turns_to_the_prefill_kernel_sooner() {
   assert(most_decoded(kH20) < most_decoded(kH200));
 }
 
-// The sizes are those of tests/ops/test_planner_chooses.py.
-void the_planner_chooses_for_a_share_of_a_layer() {
+// The sizes are those of tests/ops/test_device_chooses.py.
+void the_device_chooses_for_a_share_of_a_layer() {
   for (const Gpu& gpu : {kH100, kH200, kH20, kA100}) {
     MoeParams p = moe_of(448, 16, 8, 1024, 512);
     assert(!decodes(gpu, p));
     p.routes.expert_offset = 16;
-    assert(schedule_of(gpu, p) == Schedule::kPlannerChooses);
+    assert(schedule_of(gpu, p) == Schedule::kDeviceChooses);
   }
 }
 
 bool takes_gemv(const Gpu& gpu, const MoeParams& p) {
   const Problem problem = first_chunk(p);
-  return gemv_config(problem, 0, gpu) && prefers_gemv(problem, gpu);
+  return gemv_config(problem, 0, gpu) && prefers_gemv(problem, 0, gpu);
 }
 
 void the_gemv_kernel_takes_few_tokens_that_share_few_experts() {
@@ -341,8 +341,8 @@ void every_config_fits(const KernelPair& kernels, Weights::Format format, const 
     const Heuristics heuristics(problem, kernels, gpu);
     const Schedule schedule = heuristics.choose();
     std::vector<Config> configs;
-    if (schedule != Schedule::kPrefill) configs.push_back(heuristics.decode_config(Chooser::kHost));
-    if (schedule != Schedule::kDecode) configs.push_back(heuristics.prefill_config(Chooser::kHost));
+    if (schedule != Schedule::kPrefill) configs.push_back(heuristics.decode_config(false));
+    if (schedule != Schedule::kDecode) configs.push_back(heuristics.prefill_config(false));
     for (const Config& c : configs) {
       assert(c.shared_bytes <= gpu.shared_bytes && c.routing.finalize_warps >= 1);
       assert(c.stages >= (format == Weights::kNvfp4 ? 3 : 2));
@@ -387,7 +387,7 @@ int main() {
   quad_splits_cover_all_quads();
   the_faster_kernel_is_chosen();
   an_h20_turns_to_the_prefill_kernel_sooner();
-  the_planner_chooses_for_a_share_of_a_layer();
+  the_device_chooses_for_a_share_of_a_layer();
   the_gemv_kernel_takes_few_tokens_that_share_few_experts();
 
   every_config_fits(kKernels<DecodeNvfp4Sm90, PrefillNvfp4Sm90>, Weights::kNvfp4, kH200);

@@ -3,9 +3,9 @@
 
 #include <ostream>
 
+#include "cuda/kernels/gemv/quad_split.h"
 #include "cuda/moe/routing.h"
 #include "cuda/scheduler/cost_model.h"
-#include "cuda/scheduler/quad_split.h"
 #include "cuda/scheduler/stream_k.h"
 
 namespace moe::cuda {

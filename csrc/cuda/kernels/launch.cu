@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/kernels/gemv_heuristics.h"
+#include "cuda/kernels/gemv/heuristics.h"
 #include "cuda/kernels/heuristics.h"
 #include "cuda/kernels/launch.h"
 #include "cuda/kernels/multicast_heuristics.h"

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "cuda/kernels/config.h"
+#include "cuda/kernels/gemv/mailbox.cuh"
 #include "cuda/kernels/variants.h"
 #include "cuda/kernels/workspace.h"
 #include "cuda/runtime/launcher.cuh"
-#include "cuda/scheduler/mailbox.cuh"
 #include "ops/route.h"
 
 namespace moe::cuda {

@@ -5,9 +5,9 @@
 // The shared MLP's first GEMM needs nothing of the two before it, and runs beside them.
 #include <utility>
 
+#include "cuda/kernels/gemv/quad_split.h"
 #include "cuda/kernels/launch.h"
 #include "cuda/ops/fused_moe.h"
-#include "cuda/scheduler/quad_split.h"
 #include "ops/block.h"
 
 namespace moe::cuda {

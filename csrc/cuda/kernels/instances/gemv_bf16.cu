@@ -1,4 +1,4 @@
-#include "cuda/kernels/gemv.cuh"
+#include "cuda/kernels/gemv/kernel.cuh"
 
 namespace moe::cuda {
 template void launch_gemv<bf16, 0>(const Launcher&, const GemvParams&);

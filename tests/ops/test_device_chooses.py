@@ -8,7 +8,7 @@ from tensors import assert_close, captured, floats, overwrite, pack, rounded, te
 
 from paddle_moe_ops import functional as F
 
-# tests/native/test_schedule.cc checks that the heuristics leave these sizes to the planner.
+# tests/native/test_schedule.cc checks that the heuristics leave these sizes to the GPU.
 TOKENS, EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 448, 16, 8, 1024, 512
 
 
@@ -34,7 +34,7 @@ def test_either_way(gpu, launches):
 
     with captured(work) as replay:
         printed = [(name, config["device_chooses"]) for name, config in launches.take()]
-        assert printed == [("prefill", 1), ("decode", 1)]
+        assert printed == [("decode", 1), ("prefill", 1)]
         for kernel, other in [("decode", "prefill"), ("prefill", "decode")] * 2:
             overwrite(ids, tensor(routings[kernel]))
             expected = reference.moe(x, experts, routings[kernel] - EXPERTS, weights)

@@ -7,8 +7,8 @@
 // Instruction issue bounds this loop as much as memory does, so its addresses only ever advance.
 #pragma once
 
-#include "cuda/gemm/gemv_stage.h"
 #include "cuda/gemm/weights_nvfp4.cuh"
+#include "cuda/kernels/gemv/stage.h"
 
 namespace moe::cuda {
 
@@ -72,6 +72,25 @@ class GemvRing {
         scales_(__shfl_xor_sync(kAllLanes, ptx::shared_address(stages->scales[lane_id() / 4]), 0)) {
   }
 
+  // Multiplies the steps of `weights`, whose first are in the ring, and leaves there the first of
+  // `next`, which becomes `weights`. Too few steps are padded, to keep the ring in step.
+  MOE_DEVICE QuadSums run(int steps, QuadOperand operand, QuadWeights& weights,
+                          const QuadWeights& next) {
+    constexpr int kAhead = kGemvStages - 1;
+    const int padded = max(steps, kAhead);
+    QuadSums sums;
+#pragma unroll 1
+    for (int step = 0, end = padded - kAhead;; end = padded, weights = next) {
+#pragma unroll 1
+      for (; step < end; ++step) {
+        advance(weights);
+        if (step < steps) multiply(operand, sums);
+      }
+      if (end == padded) return sums;
+    }
+  }
+
+ private:
   // Waits for the step that was requested kGemvStages - 1 calls ago, and requests another.
   MOE_DEVICE void advance(QuadWeights& weights) {
     ptx::cp_async_wait<kGemvStages - 2>();
@@ -109,7 +128,6 @@ class GemvRing {
     }
   }
 
- private:
   const Nvfp4Format::Reader<In> reader_;
   const uint32_t codes_, scales_;  // this thread's, in the first stage
   uint32_t stage_ = 0;             // in bytes

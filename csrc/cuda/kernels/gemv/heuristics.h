@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "cuda/gemm/gemv_stage.h"
 #include "cuda/kernels/config.h"
+#include "cuda/kernels/gemv/stage.h"
 #include "cuda/kernels/problem.h"
 #include "cuda/kernels/variants.h"
 #include "cuda/runtime/gpu.h"

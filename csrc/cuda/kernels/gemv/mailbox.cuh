@@ -7,9 +7,9 @@
 // that one adopts its share. Should b then start after all, it merely stores the same words again.
 #pragma once
 
+#include "cuda/kernels/gemv/quad_split.h"
 #include "cuda/ptx/atomic.cuh"
 #include "cuda/scheduler/launch_state.cuh"
-#include "cuda/scheduler/quad_split.h"
 
 namespace moe::cuda {
 

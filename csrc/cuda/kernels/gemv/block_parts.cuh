@@ -3,11 +3,9 @@
 // so they stream while the experts are being chosen.
 #pragma once
 
-#include "cuda/gemm/float_rows.cuh"
-#include "cuda/gemm/gemv_stage.h"
-#include "cuda/kernels/params.cuh"
+#include "cuda/kernels/gemv/float_rows.cuh"
+#include "cuda/kernels/gemv/operands.cuh"
 #include "cuda/moe/top_k.cuh"
-#include "cuda/scheduler/mailbox.cuh"
 
 namespace moe::cuda {
 
@@ -28,17 +26,15 @@ class GemvBlockParts {
   // Needed only until the experts are chosen.
   using Scratch = TopKLists<kPerLane>[kMaxGemvTokens];
 
-  // `input` and `activations` are in shared memory.
-  MOE_DEVICE GemvBlockParts(const GemvParams& p, SharedStorage& shared, const char* input,
-                            const char* activations)
+  MOE_DEVICE GemvBlockParts(const GemvParams& p, SharedStorage& shared,
+                            const GemvOperands& operands)
       : p_(p),
         block_(p.block),
         tokens_(p.problem.routing.tokens),
         hidden_(p.problem.gemms[1].weights.n),
         warp_(uniform(threadIdx.x / kWarpSize)),
         shared_(shared),
-        input_(input),
-        activations_(activations) {}
+        operands_(operands) {}
 
   // By all threads, which it syncs at least once. Only after that does it read `mailbox`.
   MOE_DEVICE void post_logits(Mailbox* const& mailbox, int share) const {
@@ -95,10 +91,9 @@ class GemvBlockParts {
       const int row = share * columns + i;
 #pragma unroll 1
       for (int token = 0; token < tokens_; ++token) {
-        const float2 sums =
-            multiply_by(row_of(weights.values[0], row, hidden_),
-                        row_of(weights.values[1], row, hidden_), row < weights.n ? hidden_ : 0,
-                        input_ + token * p_.problem.gemms[0].k_tiles * kOperandPitch);
+        const float2 sums = multiply_by<8>(row_of(weights.values[0], row, hidden_),
+                                           row_of(weights.values[1], row, hidden_),
+                                           row < weights.n ? hidden_ : 0, operands_.input(token));
         if (lane_id() == 0) shared_.shared_activations[token][i] = silu(sums.x) * sums.y;
       }
     }
@@ -124,9 +119,8 @@ class GemvBlockParts {
       const uint4* const row = row_of(block_.shared_down, first, width);
 #pragma unroll 1
       for (int token = 0; token < tokens_ && first < hidden_; ++token) {
-        const float2 sums =
-            multiply_by(row, row + width / kVector, width,
-                        activations_ + token * p_.config.shared_k_tiles * kOperandPitch);
+        const float2 sums = multiply_by<4>(row, row + width / kVector, width,
+                                           operands_.activations(operands_.of_shared(token)));
         const float weight = shared_.shared_weights[token];
         if (lane_id() == 0)
           reinterpret_cast<float2*>(shared_.shared_results[token])[i] = {weight * sums.x,
@@ -164,8 +158,9 @@ class GemvBlockParts {
         ptx::tma_prefetch(row_of(matrix, row, k), pitch);
   }
 
+  template <int kInFlight>
   static MOE_DEVICE float2 multiply_by(const uint4* a, const uint4* b, int k, const char* token) {
-    return multiply_rows<T, 8>(a, b, k / kVector, 0, kWarpSize, [&](int at) {
+    return multiply_rows<T, kInFlight>(a, b, k / kVector, 0, kWarpSize, [&](int at) {
       return *reinterpret_cast<const uint4*>(token + operand_offset(at));
     });
   }
@@ -184,7 +179,7 @@ class GemvBlockParts {
   const GemvBlock& block_;
   int tokens_, hidden_, warp_;
   SharedStorage& shared_;
-  const char *input_, *activations_;
+  const GemvOperands operands_;
 };
 
 }  // namespace moe::cuda
