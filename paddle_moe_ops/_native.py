@@ -83,7 +83,8 @@ def call(
         ):
             raise RuntimeError(problem) from error
         if tagged := _TAGGED_ERROR.search(str(error)):
-            raise _ERRORS[tagged[1]](tagged[2]) from None
+            kind = "Memory" if tagged[2].startswith("CUDA: out of memory") else tagged[1]
+            raise _ERRORS[kind](tagged[2]) from None
         if "ResourceExhausted" in str(error):  # Paddle translates it only for its own entries
             raise MemoryError(str(error)) from None
         raise

@@ -257,8 +257,7 @@ class DecodeBlock {
           ptx::sentinels());
   }
 
-  // A block goes on to the second GEMM, which waits for the first, only when all of that is
-  // claimed.
+  // The second GEMM waits for the first, so a block goes on only when all of that is claimed.
   MOE_DEVICE void schedule_and_load_weights() {
     PipelineState work_at{kWorkTiles};
     WeightProducer<Traits> producer(pipeline_, config_.stages);

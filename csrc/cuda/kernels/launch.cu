@@ -1,5 +1,5 @@
-// Chooses the kernels. The decode kernel does everything itself. The prefill kernel runs between a
-// planner and, for an MoE, the finalize. The split-K and multicast kernels take one GEMM each.
+// Chooses the kernels. The GEMV and the decode kernel do everything themselves, the prefill kernel
+// runs in a chain, and the split-K and multicast kernels take one GEMM each.
 #include <cstdlib>
 #include <iostream>
 #include <optional>
@@ -10,58 +10,11 @@
 #include "cuda/kernels/heuristics.h"
 #include "cuda/kernels/launch.h"
 #include "cuda/kernels/multicast_heuristics.h"
-#include "cuda/kernels/params.cuh"
+#include "cuda/kernels/prefill_chain.cuh"
 #include "cuda/kernels/split_k_heuristics.h"
-#include "cuda/moe/finalize.cuh"
-#include "cuda/moe/sort.cuh"
-#include "cuda/ptx/pdl.cuh"
-#include "cuda/scheduler/planner.cuh"
 
 namespace moe::cuda {
 namespace {
-
-constexpr int kFinalizeWarps = 4;
-
-__global__ void __launch_bounds__(kSortThreads, 1)
-    plan_kernel(const __grid_constant__ KernelParams p) {
-  __shared__ Histogram histogram;
-  const ThreadGroup<kSortThreads> threads;
-  const Workspace& w = p.workspace;
-  const Groups& groups = p.problem.groups;
-  const auto plan = [&] {
-    plan_tiles(threads, histogram, groups, p.config.costs, w.plan, w.token_tiles, w.counters);
-  };
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();  // the prefill kernel
-  if (p.is_done_by_decode()) return;
-  if (p.problem.routing.tokens) {
-    Sorter sorter(p.problem.routing, w.row_of_slot, w.slot_of_route);
-    sorter.count(histogram);
-    plan();
-    sorter.place(histogram);
-  } else {
-    histogram.count(threads, groups);
-    plan();
-    zero_leftover_rows(threads, histogram, groups, p.problem.gemms[0]);
-  }
-}
-
-// The prefill kernel lets this one start only after the planner has ended, so the slots are known.
-// Its bounds leave a thread 64 registers: with fewer, ptxas would not keep all its loads in flight.
-template <typename T>
-__global__ void __launch_bounds__(kFinalizeWarps* kWarpSize, 8)
-    finalize_kernel(const __grid_constant__ KernelParams p) {
-  const Routing& routing = p.problem.routing;
-  const int warps = p.config.routing.finalize_warps;
-  if (p.is_done_by_decode()) return ptx::pdl_wait();
-  const Finalize finalize(
-      routing, warps, blockIdx.x * kFinalizeWarps + uniform(threadIdx.x / kWarpSize),
-      [&](int token, int choice) {
-        return __ldcg(p.workspace.slot_of_route + token * routing.routes.fan_out() + choice);
-      });
-  ptx::pdl_wait();
-  finalize.run<T, false>(routing, warps, p.problem.gemms[1]);
-}
 
 // Lets tests and tuning overrule the heuristics. "narrow" and "wide" are release 1's names.
 std::optional<Schedule> forced_schedule() {
@@ -79,24 +32,6 @@ void print_if_asked(const char* kernel, const AnyConfig& config) {
   const char* const setting = std::getenv("PADDLE_MOE_OPS_PRINT_CONFIGS");
   if (setting && std::string_view(setting) == "1")
     std::cerr << "paddle_moe_ops: " << kernel << ' ' << config << '\n';
-}
-
-template <typename Prefill>
-void plan_and_prefill(const Launcher& on, const KernelParams& p) {
-  print_if_asked("prefill", p.config);
-  const Routing& routing = p.problem.routing;
-  if (routing.tokens || !p.config.device_chooses) {
-    const int blocks =
-        routing.tokens
-            ? ceil_div(routing.tokens * routing.routes.top_k, kSortThreads * kSortedPerThread)
-            : min<int64_t>(ceil_div(p.problem.groups.total_rows(), 64), on.gpu().multiprocessors);
-    on.launch_pdl(plan_kernel, blocks, kSortThreads, 0, p);
-  }
-  launch_prefill<Prefill>(on, p);
-  if (routing.tokens)
-    on.launch_pdl(finalize_kernel<typename Prefill::Out>,
-                  ceil_div(routing.tokens * p.config.routing.finalize_warps, kFinalizeWarps),
-                  kFinalizeWarps * kWarpSize, 0, p);
 }
 
 // Returns whether it has launched.
@@ -122,7 +57,9 @@ void launch_pair(const Launcher& on, const Problem& problem, const Workspace& wo
   if (schedule != Schedule::kPrefill &&
       try_decode<Decode, Prefill>(on, problem, workspace, device_chooses) && !device_chooses)
     return;
-  plan_and_prefill<Prefill>(on, {heuristics.prefill_config(device_chooses), workspace, problem});
+  const KernelParams p{heuristics.prefill_config(device_chooses), workspace, problem};
+  print_if_asked("prefill", p.config);
+  launch_prefill_chain<Prefill>(on, p);
 }
 
 template <typename In, typename Out>

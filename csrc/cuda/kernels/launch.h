@@ -10,7 +10,7 @@ namespace moe::cuda {
 // Runs a problem on whichever kernels suit it and the GPU.
 void launch(const Launcher& on, const Problem& problem, const Workspace& workspace);
 
-// Runs a block of a token or two in one launch, if it can. `problem` is its routed experts, on
+// Runs a block of up to four tokens in one launch, if it can. `problem` is its routed experts, on
 // its input as it is, and with no ids or weights yet.
 bool try_launch_block(const Launcher& on, const Problem& problem, const BlockParams& p,
                       const void* workspace);

@@ -12,7 +12,7 @@ namespace moe::cuda {
 // What a launch may assume of its neighbours in the stream. Only the split-K kernel uses both.
 struct Overlap {
   bool next_is_ours;  // so it waits for this launch, and may start early
-  bool independent;   // of the kernel before, which has waited for all that this launch reads
+  bool independent;   // the previous kernel is ours, has waited, and writes nothing that this reads
 };
 
 struct Problem {

@@ -63,7 +63,6 @@ class SplitKBlock {
       partials_arrived_.init(Traits::kConsumerThreads);
       if constexpr (Traits::kHopper) ptx::fence_mbarrier_init();
     });
-    // Even an independent kernel must not end first: the next one waits for it alone.
     if (!p_.overlap.independent) ptx::pdl_wait();
     if (p_.overlap.next_is_ours) ptx::pdl_launch_dependents();
 
@@ -73,6 +72,7 @@ class SplitKBlock {
     } else {
       if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<56>();
       produce(role);
+      // Even an independent kernel must not end first: the next one waits for it alone.
       ptx::pdl_wait();
     }
   }

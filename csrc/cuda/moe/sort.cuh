@@ -69,11 +69,15 @@ class Sorter {
     const auto load_as = [&](auto type) {
       const auto* ids =
           static_cast<const decltype(type)*>(routes.ids) + routing_.first_token * routes.top_k;
+      // Apart from the loop below, whose branch for an expert map would let only one load fly.
+      decltype(type) loaded[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        loaded[i] = __ldcg(ids + min<int>(first + i * blockDim.x + threadIdx.x, end - 1));
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const int at = first + i * blockDim.x + threadIdx.x;
-        const uint32_t expert = routes.local(__ldcg(ids + min(at, end - 1)));
-        bins[i] = at < end ? min<uint32_t>(expert, kNowhere) : kNowhere;
+        bins[i] = at < end ? min<uint32_t>(routes.local(loaded[i]), kNowhere) : kNowhere;
       }
     };
     routes.int64_ids ? load_as(int64_t{}) : load_as(int32_t{});

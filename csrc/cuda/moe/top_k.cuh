@@ -11,8 +11,7 @@ namespace moe::cuda {
 
 MOE_DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 
-// Flipping a negative float's other bits orders it as an integer, for which one instruction does
-// it.
+// As one reduction of integers. Flipping a negative float's other bits orders it as one.
 MOE_DEVICE float warp_max(float x) {
   const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
   return bit_cast<float>(flip(__reduce_max_sync(kAllLanes, flip(bit_cast<int>(x)))));

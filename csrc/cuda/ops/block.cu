@@ -1,4 +1,4 @@
-// A whole block: one launch for a token or two, and otherwise a chain of launches that overlap.
+// A whole block: one launch for up to four tokens, and otherwise a chain of launches that overlap.
 //
 //   logits -> top-k and the shared gate -> the float shared MLP -> the routed experts
 //

@@ -10,13 +10,23 @@ namespace {
 
 constexpr int kWarps = 2;
 
+// Past L1, which may hold older lines: the gate is computed before this kernel has waited.
+template <typename T>
+MOE_DEVICE Block<T> load_block(const T* values, int index) {
+  uint4 vectors[sizeof(Block<T>) / sizeof(uint4)];
+  const uint4* from = reinterpret_cast<const uint4*>(values + index * kBlockSize);
+#pragma unroll
+  for (uint4& vector : vectors) vector = __ldcg(from++);
+  return bit_cast<Block<T>>(vectors);
+}
+
 template <typename X, typename W>
 MOE_DEVICE float lane_product(const X* x, const W* weight, int hidden) {
   float sum = 0;
 #pragma unroll 4
   for (int i = lane_id(); i < hidden / kBlockSize; i += kWarpSize) {
-    const Block<X> a = reinterpret_cast<const Block<X>*>(x)[i];
-    const Block<W> b = reinterpret_cast<const Block<W>*>(weight)[i];
+    const Block<X> a = load_block(x, i);
+    const Block<W> b = load_block(weight, i);
 #pragma unroll
     for (int j = 0; j < kBlockSize; ++j) sum += to_float(a.values[j]) * to_float(b.values[j]);
   }

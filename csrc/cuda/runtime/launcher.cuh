@@ -31,7 +31,8 @@ class Launcher {
   }
 
   // The kernel may start before the previous one ends. It must call ptx::pdl_wait
-  // before it touches anything that earlier work reads or writes.
+  // before it touches anything that unfinished work reads or writes. Only where the previous kernel
+  // is ours, and has waited itself, is the work before that known to be finished.
   template <typename Kernel, typename... Args>
   void launch_pdl(Kernel kernel, dim3 grid, int threads, size_t shared_bytes,
                   const Args&... args) const {

@@ -1,13 +1,14 @@
 #include <map>
 #include <mutex>
 #include <tuple>
+#include <utility>
 
 #include "cuda/runtime/sync_memory.cuh"
 
 namespace moe::cuda {
 namespace {
 
-// Lets this thread allocate while a stream is being captured.
+// Lets this thread allocate and wait while a stream is being captured.
 class RelaxedCapture {
  public:
   RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -18,48 +19,42 @@ class RelaxedCapture {
 };
 
 // Of the current device.
-class Zeros {
+class Pool {
  public:
-  void* take(size_t bytes) {
+  // An eager call's is cleared in its own stream. A graph must not record that, so a captured
+  // call's is cleared at once, on another.
+  void* take_zeros(size_t bytes, cudaStream_t stream, bool captured) {
+    const RelaxedCapture relaxed;
     bytes = round_up(bytes, kAlignment);
-    if (bytes > left_) next_ = allocate_chunk(), left_ = kChunkBytes;
+    if (bytes > left_) left_ = 0, check(cudaMalloc(&next_, kChunkBytes)), left_ = kChunkBytes;
+    if (captured && !aside_) check(cudaStreamCreateWithFlags(&aside_, cudaStreamNonBlocking));
+    check(cudaMemsetAsync(next_, 0, bytes, captured ? aside_ : stream));
+    if (captured) check(cudaStreamSynchronize(aside_));
     left_ -= bytes;
-    return (next_ += bytes) - bytes;
+    return std::exchange(next_, next_ + bytes);
   }
 
  private:
   static constexpr size_t kChunkBytes = 2 << 20, kAlignment = 256;
 
-  // Cleared on a stream of its own, so that no graph records it and no other work is waited for.
-  static char* allocate_chunk() {
-    const RelaxedCapture relaxed;
-    void* memory;
-    cudaStream_t stream;
-    check(cudaMalloc(&memory, kChunkBytes));
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    check(cudaMemsetAsync(memory, 0, kChunkBytes, stream));
-    check(cudaStreamSynchronize(stream));
-    check(cudaStreamDestroy(stream));
-    return static_cast<char*>(memory);
-  }
-
   char* next_ = nullptr;
   size_t left_ = 0;
+  cudaStream_t aside_ = nullptr;
 };
 
 }  // namespace
 
 void* sync_memory(const Launcher& on, size_t bytes, const void* workspace) {
   unsigned long long stream_id = 0;
-  if (!is_capturing({on.stream(), on.device()}))
-    check(cudaStreamGetId(on.stream(), &stream_id)), workspace = nullptr;
+  const bool captured = is_capturing({on.stream(), on.device()});
+  if (!captured) check(cudaStreamGetId(on.stream(), &stream_id)), workspace = nullptr;
 
   static std::mutex mutex;
-  static Zeros zeros[kMaxDevices];
+  static Pool pools[kMaxDevices];
   static std::map<std::tuple<int, size_t, unsigned long long, const void*>, void*> owned;
   const std::lock_guard lock(mutex);
   void*& memory = owned[{on.device(), bytes, stream_id, workspace}];
-  if (!memory) memory = zeros[on.device()].take(bytes);
+  if (!memory) memory = pools[on.device()].take_zeros(bytes, on.stream(), captured);
   return memory;
 }
 

@@ -1,8 +1,8 @@
 // The memory through which the blocks of a launch first find each other.
 //
 // A call's workspace may hold anything, and clearing it would take a launch of its own. So the
-// library keeps a little memory that only launches share which cannot overlap, and each of them
-// leaves it ready for the next.
+// library keeps a little memory of its own. Launches share it only if they cannot run at the same
+// time, and each leaves it ready for the next.
 #pragma once
 
 #include "cuda/runtime/launcher.cuh"

@@ -2,7 +2,7 @@
 //
 // There are two copies. A launch uses one and clears the other, so nobody needs to know which block
 // is the last. Each block keeps for itself whose turn it is: one word for all would have to flip
-// after the last block had read it. So every launch must have a block for each multiprocessor.
+// after the last block had read it. So all launches that share a state must have the same grid.
 #pragma once
 
 #include "cuda/ptx/copy.cuh"

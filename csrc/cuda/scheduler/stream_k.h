@@ -21,7 +21,8 @@ class StreamKPartition {
         by_round_(round_) {}
 
   // The length of every range, where `work` adds up the cost of one step of each token tile. It is
-  // whole steps, which cuts fewer passes when they are short, and each range begins at least one.
+  // whole steps, which cuts fewer passes when they are short, and unless `min_steps` is 0, where no
+  // pass is cut, each range begins at least one.
   MOE_INLINE int range_length(int work, WeightTiling tiling) const {
     const int rounds = by_round_.divide(work * tiling.all_steps() + round_ - 1);
     return max(rounds * cheapest_, shortest_);
@@ -34,8 +35,8 @@ class StreamKPartition {
   FastDivisor by_round_;
 };
 
-// Several blocks can share a range, as equal pieces. They cut no pass: all that the range has of
-// one goes with the piece in which that begins.
+// Several blocks can share a range, as equal pieces. They cut no pass: a range's part of a pass
+// belongs to the piece in which it begins.
 constexpr int kRangePieces = 8;
 
 struct StreamKClaim {

@@ -26,8 +26,7 @@ struct TokenGroup {
   }
 };
 
-// One expert's matrix, as the passes that a scheduler deals out, and the steps where it may cut
-// them.
+// One expert's matrix, as the passes that a scheduler deals out. It may cut them between steps.
 struct WeightTiling {
   int n_tiles, k_tiles;
   int passes, pass_n_tiles;

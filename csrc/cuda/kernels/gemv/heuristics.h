@@ -60,7 +60,7 @@ inline std::optional<GemvConfig> gemv_config(const Problem& p, int shared_width,
   return c;
 }
 
-// Over the decode kernel. Here tokens that share an expert each read its weights.
+// Whether it is faster than the decode kernel. Here each token reads its own weights.
 inline bool prefers_gemv(const Problem& p, int shared_width, const Gpu& gpu) {
   constexpr float kSavedClocks = 7000;
   const Routes& r = p.routing.routes;

@@ -1,4 +1,4 @@
-// The kernel for a token or two, whose time is latency: an MoE, or a whole block, in little code
+// The kernel for up to four tokens, whose time is latency: an MoE, or a whole block, in little code
 // and with as few exchanges between blocks as there can be.
 //
 //   1. In a block: the router's logits, then the float shared experts' first GEMM, while a warp

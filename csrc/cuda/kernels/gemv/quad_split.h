@@ -12,7 +12,7 @@ constexpr int kGemvThreads = 512;
 constexpr int kGemvQuads = kGemvThreads / 4;
 constexpr int kMaxRoundQuads = 32;
 
-// The largest problem that it takes. The experts are a limit only for a router in the same launch.
+// The largest problem that it takes. The experts limit only a router in the same launch.
 constexpr int kMaxGemvTokens = 4, kMaxGemvRoutes = 32, kMaxGemvExperts = 512;
 constexpr int kMaxGemvActivationBytes = 72 << 10;
 // What one block takes of float shared experts: of their activations, and of their results.

@@ -29,7 +29,8 @@ class GemvSchedule {
     float factor, weight;
   };
 
-  // By one warp, with a lane for each route. choice_of(token, choice) gives its place in the pack.
+  // By one warp, with a lane for each route. choice_of(token, choice) gives its place in the pack
+  // and its weight.
   template <typename ChoiceOf>
   MOE_DEVICE void list_routes(const GemvParams& p, const GemvOperands& operands,
                               ChoiceOf choice_of) {
