@@ -13,6 +13,7 @@ from paddle_moe_ops.functional.gemm import (
     nvfp4_linear,
 )
 from paddle_moe_ops.functional.moe import fused_moe, fused_moe_masked
+from paddle_moe_ops.functional.mxfp4 import mxfp4_to_nvfp4
 from paddle_moe_ops.functional.pack import PackedWeight, pack_weight
 from paddle_moe_ops.functional.quantize import NVFP4Tensor, nvfp4_dequantize, nvfp4_quantize
 from paddle_moe_ops.functional.rope import fused_partial_rope, fused_partial_rope_
@@ -27,6 +28,7 @@ __all__ = [
     "fused_partial_rope",
     "fused_partial_rope_",
     "moe_route",
+    "mxfp4_to_nvfp4",
     "nvfp4_dequantize",
     "nvfp4_grouped_gemm",
     "nvfp4_grouped_gemm_masked",

@@ -16,6 +16,7 @@ IMPORT_ORDER = [
     "__init__",
     "_arrays",
     "_format",
+    "_mxfp4",
     "_build",
     "_needs_paddle",
     "_autograd",
