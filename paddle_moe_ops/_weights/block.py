@@ -47,7 +47,11 @@ def submodules_of(c: MoEConfig, sharding: Sharding, w4a4: bool) -> BlockSubmodul
 
     def mlps(module: str, count: int, hidden: int, width: int) -> Experts:
         sizes = count, hidden, width
-        return Experts(f"{module}.", *sizes, *storage(module), c.activation, c.limit, c.gated)
+        stack = Experts(f"{module}.", *sizes, *storage(module), c.activation, c.limit, c.gated)
+        return stack._replace(row_scales=c.row_scales)
+
+    def linear(module: str, inputs: int, outputs: int) -> Linear:
+        return Linear(f"{module}.", inputs, outputs, *storage(module), row_scales=c.row_scales)
 
     hidden, routed, count = c.hidden_size, len(sharding.experts), c.num_shared_experts
     shared_width = len(sharding.shared_channels(count))
@@ -60,8 +64,8 @@ def submodules_of(c: MoEConfig, sharding: Sharding, w4a4: bool) -> BlockSubmodul
     latent_in = latent_out = None
     if c.latent_size:
         first, second = LATENT_MODULES
-        latent_in = Linear(f"{first}.", hidden, c.latent_size, *storage(first))
-        latent_out = Linear(f"{second}.", c.latent_size, hidden, *storage(second))
+        latent_in = linear(first, hidden, c.latent_size)
+        latent_out = linear(second, c.latent_size, hidden)
 
     vectors = {"bias": c.router_bias, "e_score_correction_bias": c.correction_bias}
     router = Router("gate.", c.num_experts, hidden, tuple(filter(vectors.get, vectors)))

@@ -7,7 +7,14 @@ from numpy.typing import NDArray
 
 from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops._weights.block import BlockSubmodules
-from paddle_moe_ops._weights.entries import BIAS, INPUT_SCALE, WEIGHT, State, nvfp4_state
+from paddle_moe_ops._weights.entries import (
+    BIAS,
+    GLOBAL_SCALE,
+    INPUT_SCALE,
+    WEIGHT,
+    State,
+    nvfp4_state,
+)
 from paddle_moe_ops._weights.float_block import FloatBlock
 from paddle_moe_ops._weights.sharding import Sharding
 from paddle_moe_ops._weights.store import WeightStore
@@ -80,7 +87,9 @@ class BlockLoader:
     ) -> State:
         if not experts.quantized:
             return {WEIGHT: float_stack_of(role, weights, channels)}
-        state = nvfp4_state(stack_of(role, weights, shared, channels))
+        state = nvfp4_state(
+            stack_of(role, weights, shared, channels, row_scales=experts.row_scales)
+        )
         if experts.w4a4 and role != "gate":
             scales = self._input_scales(role, weights)
             extra = [self._source.input_scale(role, shared)] * experts.num_shared if shared else []
@@ -93,6 +102,8 @@ class BlockLoader:
         if not linear.quantized:
             return {WEIGHT: np.array(floats_of(weight))}
         state = {key: np.array(view) for key, view in nvfp4_state(quantized(weight)).items()}
+        if linear.row_scales:
+            state[GLOBAL_SCALE] = np.full(linear.outputs, state[GLOBAL_SCALE])
         if linear.w4a4:
             state[INPUT_SCALE] = self._input_scales("up", [weight]).reshape(())
         return state

@@ -62,16 +62,23 @@ class Entry(NamedTuple):
 
 
 def matrix_entries(
-    prefix: str, shape: tuple[int, ...], quantized: bool, matrix: str = "the weight"
+    prefix: str,
+    shape: tuple[int, ...],
+    quantized: bool,
+    matrix: str = "the weight",
+    *,
+    row_scales: bool = False,
 ) -> dict[str, Entry]:
-    """Of matrices `[..., N, K]`, each with one global scale."""
+    """Of matrices `[..., N, K]`, with a global scale for each matrix, or for each row."""
     if not quantized:
         return {prefix + WEIGHT: Entry(shape, None)}
     *rows, k = shape
     return {
         prefix + WEIGHT: Entry((*rows, k // 2), np.uint8),
         prefix + SCALES: Entry((*rows, k // BLOCK_SIZE), np.uint8, matrix=matrix),
-        prefix + GLOBAL_SCALE: Entry(shape[:-2], np.float32, default=1),
+        prefix + GLOBAL_SCALE: Entry(
+            shape[:-1] if row_scales else shape[:-2], np.float32, default=1
+        ),
     }
 
 

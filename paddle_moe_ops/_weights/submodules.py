@@ -156,9 +156,8 @@ class Linear(NamedTuple):
     row_scales: bool = False  # a global scale for each row, as a merger of several matrices needs
 
     def entries(self) -> dict[str, Entry]:
-        entries = matrix_entries(self.prefix, (self.outputs, self.inputs), self.quantized)
-        if self.row_scales:
-            entries[self.prefix + GLOBAL_SCALE] = Entry((self.outputs,), np.float32, default=1)
+        shape = self.outputs, self.inputs
+        entries = matrix_entries(self.prefix, shape, self.quantized, row_scales=self.row_scales)
         if self.bias:
             entries[self.prefix + BIAS] = Entry((self.outputs,), None)
         if self.w4a4:
@@ -218,6 +217,7 @@ class Experts(NamedTuple):
     gated: bool = True
     biases: bool = False
     num_shared: int = 0
+    row_scales: bool = False  # a global scale for each row, as MXFP4 needs
 
     @property
     def projections(self) -> dict[Role, str]:
@@ -229,7 +229,9 @@ class Experts(NamedTuple):
         entries: dict[str, Entry] = {}
         for role, prefix in self.projections.items():
             n, k = (self.hidden, self.width) if role == "down" else (self.width, self.hidden)
-            entries |= matrix_entries(prefix, (self.size, n, k), self.quantized, role)
+            entries |= matrix_entries(
+                prefix, (self.size, n, k), self.quantized, role, row_scales=self.row_scales
+            )
             if self.biases:
                 entries[prefix + BIAS] = Entry((self.size, n), np.float32)
             if self.w4a4 and role != "gate":

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from paddle_moe_ops.checkpoint.config import architecture_of
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.families import LAYER_PREFIXES
 from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.formats import Format
 from paddle_moe_ops.checkpoint.shards import Shards
@@ -57,10 +56,9 @@ class Checkpoint:
         raise CheckpointError(f"{self.folder.name} has no MoE in layer {layer}; {known}")
 
     def _find_blocks(self) -> dict[int, Block]:
-        prefixes = "|".join(map(re.escape, LAYER_PREFIXES))
-        pattern = re.compile(
-            rf"((?:{prefixes})\.(\d{{1,9}})\.{self.architecture.family.block})\.(.+)", re.DOTALL
-        )
+        family = self.architecture.family
+        prefixes = "|".join(map(re.escape, family.prefixes))
+        pattern = re.compile(rf"((?:{prefixes})\.(\d{{1,9}})\.{family.block})\.(.+)", re.DOTALL)
         tensors = defaultdict(list)
         for match in filter(None, map(pattern.fullmatch, self.shards)):
             tensors[int(match[2]), match[1]].append(match[3])

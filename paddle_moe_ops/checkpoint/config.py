@@ -12,6 +12,7 @@ from paddle_moe_ops.checkpoint.settings import require_agreement
 T = TypeVar("T", int, float, bool, str)
 
 LATENT_MODULES = ("fc1_latent_proj", "fc2_latent_proj")  # to the routed experts, and back
+_HASH_LAYERS = 3  # DeepSeek-V4's, where config.json does not say
 
 
 class Architecture(NamedTuple):
@@ -99,6 +100,14 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
     return Architecture(model_type, family, moe, shared_width)
 
 
+def is_hash_layer(config: dict[str, Any], layer: int) -> bool:
+    """In a family that has such layers: whether this one chooses experts by the token's id."""
+    given = language_model(config)
+    if isinstance(kinds := given.get("mlp_layer_types"), list):
+        return kinds[layer : layer + 1] == ["hash_moe"]
+    return layer < _value(given | {"default": _HASH_LAYERS}, int, "num_hash_layers", "default")
+
+
 def _value(config: dict[str, Any], kind: type[T], *spellings: str) -> T:
     key = next((key for key in spellings if config.get(key) is not None), None)
     if key is None:
@@ -146,7 +155,7 @@ def _clamped(config: dict[str, Any], activation: str) -> tuple[str, float | None
     if activation != "silu":
         raise CheckpointError(
             f"config.json has swiglu_limit = {limit:g}, but only SwiGLU can be clamped, "
-            f"and the activation is {activation}"
+            f"and the activation is {activation}, by hidden_act or by the family"
         )
     return "clamped_swiglu", limit
 

@@ -49,11 +49,13 @@ class Family:
     scoring: str
     defaults: dict[str, Any] = field(default_factory=dict)  # of the optional keys that it reads
     assumed: dict[str, Any] = field(default_factory=dict)  # keys that may have no other value
+    prefixes: tuple[str, ...] = LAYER_PREFIXES
     block: str = "mlp"
     router: str = "gate.weight"
     router_bias: str | None = None  # added to the logits
     correction_bias: str | None = None  # added to the scores, for the choice alone
     bias_switch: str | None = None  # the key of config.json that, if false, turns that bias off
+    hash_table: str | None = None  # in the layers that choose experts by the token's id
     renormalize: bool = True  # unless `defaults` has norm_topk_prob, which then decides
     weighs_input: bool = False  # the routing weight multiplies an expert's input, not its output
     projections: dict[Role, str] = field(default_factory=PROJECTIONS.copy)
@@ -94,6 +96,17 @@ FAMILIES = {
     "qwen3_5_moe": Family("softmax", shared=_QWEN_SHARED),
     "deepseek_v3": _grouped(8, 4, 2.5),
     "deepseek_v32": _grouped(8, 4, 2.5),
+    "deepseek_v4": Family(
+        "sqrtsoftplus",
+        {"routed_scaling_factor": 1.5, "n_shared_experts": 1, "swiglu_limit": 10.0},
+        {"topk_method": "noaux_tc"},
+        prefixes=("layers", *LAYER_PREFIXES),
+        block="ffn",
+        correction_bias="gate.bias",
+        hash_table="gate.tid2eid",
+        projections=_MIXTRAL.projections,
+        shared=Shared("shared_experts", "n_shared_experts"),
+    ),
     "kimi_k2": _grouped(8, 4, 2.5),
     "glm4_moe": _grouped(1, 1, 1.0),
     "glm_moe_dsa": _grouped(1, 1, 2.5),

@@ -1,4 +1,4 @@
-"""Telling NVFP4 from the formats that look like it, by what a checkpoint's configs declare.
+"""Telling NVFP4 and MXFP4 from the formats that look like them, by what the configs declare.
 
 Which modules are quantized is read from the tensors, and not from the configs' exclusions. Those
 come in three syntaxes, and use the modules' names in memory, which may differ from the files'.
@@ -16,15 +16,16 @@ QUANT_CONFIG = "hf_quant_config.json"
 # Matched whole, not as prefixes: NVFP4_AWQ has tensors of the same shapes, with another meaning.
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
 _DECODED = ("FP8", "MXFP8")  # allowed for every module but the routed experts
-_COMPRESSED_FORMAT = "nvfp4-pack-quantized"
-_READABLE = "only NVFP4 (ModelOpt's or compressed-tensors') and unquantized weights can be read"
+_COMPRESSED_FORMATS = {"nvfp4-pack-quantized": "NVFP4", "mxfp4-pack-quantized": "MXFP4"}
+_READABLE = "only NVFP4, MXFP4 and unquantized weights can be read"
 
 
 class Format:
-    """Refuses, by name, a checkpoint that declares something else than NVFP4.
+    """Refuses, by name, a checkpoint that declares something else than NVFP4 or MXFP4.
 
     Attributes:
         name: such as "ModelOpt NVFP4", or None if no quantization is declared.
+        allows_mxfp4: whether any weight may be MXFP4.
     """
 
     def __init__(self, folder: Folder | None, config: dict[str, Any]) -> None:
@@ -40,14 +41,20 @@ class Format:
         settings = section(declared, title)
         settings = section(settings.get("quantization", settings), title)
         method = str(settings.get("quant_method") or "modelopt")
+        # DeepSeek-V4's settings describe its FP8 matrices alone.
+        is_v4 = str(own.get("model_type")).lower() == "deepseek_v4"
+        has_fp4_experts = is_v4 and str(own.get("expert_dtype") or "fp4").lower() == "fp4"
         if not settings:
             self.name = None
         elif method.lower().replace("_", "-") == "compressed-tensors":
             self.name = self._compressed_tensors(settings)
         elif method.lower().startswith("modelopt") or "moe_quant_algo" in settings:
             self.name = self._modelopt(settings)
+        elif method.lower() == "mxfp4" or (method.lower() == "fp8" and has_fp4_experts):
+            self.name = "MXFP4"
         else:
             raise CheckpointError(f"{self._source} is quantized by {method}; {_READABLE}")
+        self.allows_mxfp4 = self.name is not None and (has_fp4_experts or "MXFP4" in self.name)
 
     def require_nvfp4(self, block: str) -> None:
         """Under mixed precision, check what is declared of the modules in `block`."""
@@ -63,6 +70,8 @@ class Format:
 
     def _modelopt(self, settings: dict[str, Any]) -> str:
         algorithm = str(settings.get("quant_algo") or settings.get("moe_quant_algo") or "").upper()
+        if not algorithm and settings.get("quantized_layers"):
+            algorithm = "MIXED_PRECISION"
         if not algorithm:
             raise CheckpointError(f"the quantization settings of {self._source} have no quant_algo")
         if algorithm == "MIXED_PRECISION":
@@ -80,7 +89,8 @@ class Format:
             str(section(group, name).get("format") or settings.get("format")).lower()
             for name, group in groups.items()
         } or {str(settings.get("format")).lower()}
-        if _COMPRESSED_FORMAT not in formats:
+        readable = [kind for name, kind in _COMPRESSED_FORMATS.items() if name in formats]
+        if not readable:
             found = " and ".join(sorted(formats))
             raise CheckpointError(f"{self._source} is compressed-tensors' {found}; {_READABLE}")
         # Only the config shows a rotation: its tensor is stored once, perhaps in another layer.
@@ -88,7 +98,7 @@ class Format:
             raise CheckpointError(
                 f"{self._source} rotates activations (transform_config), which is not supported"
             )
-        return "compressed-tensors NVFP4"
+        return f"compressed-tensors {' and '.join(readable)}"
 
 
 def _applies_at_run_time(transforms: object) -> bool:

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import LARGEST_PLAUSIBLE, inverted_scale
+from paddle_moe_ops.checkpoint.matrices import LARGEST_PLAUSIBLE, Names, inverted_scale
 from paddle_moe_ops.checkpoint.shards import Shards
 
 _BLOCK = 128  # of block-wise FP8, the only scheme whose last block may be partial
@@ -19,7 +19,8 @@ def decode(shards: Shards, weight: str) -> NDArray[np.float32]:
     shape = shards.entry(weight).shape
     values = shards.read(weight, ("F8_E4M3",), shape).astype(np.float32)
     # Despite its name, weight_scale_inv multiplies too.
-    name = f"{weight}_scale_inv" if f"{weight}_scale_inv" in shards else f"{weight}_scale"
+    spellings = f"{weight}_scale_inv", f"{weight}_scale", Names(weight).short_scale
+    name = next((name for name in spellings if name in shards), spellings[1])
     stored = shards.entry(name)
     are_exponents = stored.dtype in ("U8", "F8_E8M0")  # which no producer stores as divisors
     if are_exponents:

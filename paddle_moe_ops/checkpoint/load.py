@@ -18,13 +18,18 @@ _READERS = 8  # a page fault blocks its thread, so this many disk reads are in f
 
 
 def stack_of(
-    role: Role, routed: Sequence[Stored], shared: Stored | None = None, share: range | None = None
+    role: Role,
+    routed: Sequence[Stored],
+    shared: Stored | None = None,
+    share: range | None = None,
+    *,
+    row_scales: bool = False,
 ) -> Matrices:
     """One projection of the routed experts, then of the shared ones.
 
     Floats are quantized, each matrix with its own global scale. A shared MLP that is n times as
     wide as an expert is the sum of n experts, the last of them padded with zeros. `share` keeps
-    only those of each expert's intermediate channels.
+    only those of each expert's intermediate channels. `row_scales` gives each row a global scale.
     """
     axis = int(role == "down")  # of the intermediate channels
     width, hidden = routed[0].shape[axis], routed[0].shape[1 - axis]
@@ -35,7 +40,7 @@ def stack_of(
     stack = Matrices(
         np.zeros((count, n, k // 2), np.uint8),
         np.zeros((count, n, k // BLOCK_SIZE), np.uint8),
-        np.empty(count, np.float32),
+        np.ones((count, n) if row_scales else count, np.float32),
     )
 
     def place(whole: Matrices, offset: int, expert: int) -> None:
@@ -43,7 +48,8 @@ def stack_of(
         part = whole.columns(begin, end) if axis else whole.rows(np.s_[begin:end])
         for to, source in zip(stack[:2], part[:2], strict=True):
             copy_into(to[expert, : source.shape[0], : source.shape[1]], source)
-        stack.global_scale[expert] = part.global_scale
+        rows = np.s_[expert, : len(part.codes)] if row_scales else expert
+        stack.global_scale[rows] = part.global_scale
 
     with ThreadPoolExecutor(_READERS) as pool:
         copies: list[Future[None]] = []

@@ -21,7 +21,7 @@ LARGEST_PLAUSIBLE = 65504
 
 
 class Matrices(NamedTuple):
-    """The arguments of `NVFP4Tensor`."""
+    """The arguments of `NVFP4Tensor`. Files have one global scale; MXFP4 gets one for each row."""
 
     codes: NDArray[np.uint8]
     scales: NDArray[np.uint8]
@@ -29,7 +29,8 @@ class Matrices(NamedTuple):
 
     def rows(self, index: Any) -> "Matrices":
         """A view, indexed by all the axes before k."""
-        return Matrices(self.codes[index], self.scales[index], self.global_scale)
+        global_scale = self.global_scale[index] if self.global_scale.ndim else self.global_scale
+        return Matrices(self.codes[index], self.scales[index], global_scale)
 
     def columns(self, begin: int, end: int) -> "Matrices":
         """A view of whole blocks of k."""
@@ -71,6 +72,11 @@ class Names(NamedTuple):
     @property
     def block_scales(self) -> str:
         return f"{self._stem}_scale"
+
+    @property
+    def short_scale(self) -> str:
+        """DeepSeek-V4's block scales, of MXFP4 or FP8."""
+        return f"{self._stem.removesuffix('weight')}scale"
 
     @property
     def multiplier(self) -> str:

@@ -26,4 +26,6 @@ class MoEConfig:
     latent_size: int | None = None
     router_bias: bool = False
     weigh_inputs: bool = False
-    unquantized: tuple[str, ...] = ()  # set from a layer's tensors, as config.json does not say
+    # These two are set from a layer's tensors, as config.json does not say.
+    unquantized: tuple[str, ...] = ()
+    row_scales: bool = False

@@ -1,6 +1,7 @@
 """One MoE block of a checkpoint, as views of its files."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ from numpy.typing import NDArray
 
 from paddle_moe_ops._arrays import BFLOAT16
 from paddle_moe_ops._format import is_usable_scale
-from paddle_moe_ops.checkpoint import codec, fp8
+from paddle_moe_ops.checkpoint import codec, fp8, mxfp4
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
-from paddle_moe_ops.checkpoint.config import LATENT_MODULES
+from paddle_moe_ops.checkpoint.config import LATENT_MODULES, is_hash_layer
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.families import FAMILIES, Role
 from paddle_moe_ops.checkpoint.matrices import (
@@ -23,6 +24,7 @@ from paddle_moe_ops.checkpoint.matrices import (
     read_input_scale,
     read_weight,
 )
+from paddle_moe_ops.checkpoint.moe_config import MoEConfig
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 
 _OTHER_SCHEMES = {"pre_quant_scale": "AWQ", "_blocks": "MXFP4", "weight_scale_inv": "FP8"}
@@ -55,9 +57,14 @@ class MoEReader:
         self.block, tensors = checkpoint._moe_block(layer)
         self.tensors = [f"{self.block}.{tensor}" for tensor in tensors]
         checkpoint.format.require_nvfp4(self.block)
-        self.is_stacked = any(
-            Names(self.stack_name(role)).is_in(self._shards) for role in ("up", "down")
-        )
+        table = self.family.hash_table
+        if table and (table in tensors or is_hash_layer(checkpoint.config, int(layer))):
+            raise CheckpointError(
+                f"{self.block} is a hash layer, whose experts {table} chooses by token_ids: "
+                "hash layers are not supported"
+            )
+        stacks = self.stack_name("up"), self.stack_name("down")
+        self.is_stacked = any(Names(s).is_in(self._shards) or self._mxfp4(s) for s in stacks)
         # Ignoring an unknown tensor, such as one expert too many, would give a wrong result.
         known = set(self._known_tensors())
         bias = FAMILIES[model_type].correction_bias
@@ -91,23 +98,24 @@ class MoEReader:
         """One projection of each routed expert."""
         experts, shape = self.kept, self._shape(role)
         if not self.is_stacked:
-            return [read_weight(self._shards, self.expert_name(e, role), shape) for e in experts]
-        stack = self.stack(role).rows(np.s_[:, self._rows_in_stack(role)])
+            return [self._read(self.expert_name(e, role), shape) for e in experts]
+        rows = self._rows_in_stack(role)
+        if tensors := self._mxfp4(self.stack_name(role)):
+            whole = self._stack_shape(role)
+            return [mxfp4.read(self._shards, tensors, whole, (e, rows)) for e in experts]
+        stack = self.stack(role).rows(np.s_[:, rows])
         return [stack.rows(expert) for expert in experts]
 
     def stack(self, role: Role) -> Stored:
-        """The tensor `[E, N, K]` that holds this projection, if `is_stacked`."""
-        n, k = self._shape(role)
-        shape = (self.config.num_experts, n * self._parts_in_stack(role), k)
-        transposed = self.family.stacks.transposed
+        """The tensor `[E, N, K]` that holds this projection, if `is_stacked`. Not for MXFP4."""
+        shape, transposed = self._stack_shape(role), self.family.stacks.transposed
         return read_weight(self._shards, self.stack_name(role), shape, transposed=transposed)
 
     def biases(self, role: Role) -> NDArray[np.float32] | None:
         """`[E, N]`, of the routed experts."""
         if not self.family.expert_biases:
             return None
-        n = self._shape(role)[0] * self._parts_in_stack(role)
-        name, shape = f"{self.stack_name(role)}_bias", (self.config.num_experts, n)
+        name, shape = f"{self.stack_name(role)}_bias", self._stack_shape(role)[:2]
         return self._shards.read_float32(name, shape)[self.kept, self._rows_in_stack(role)]
 
     def shared(self, role: Role) -> Stored | None:
@@ -176,8 +184,20 @@ class MoEReader:
             module
             for module, names in self._weight_names().items()
             if (self.checkpoint.is_quantized or module in LATENT_MODULES)
-            and any(name.is_float(shards) or name.is_fp8(shards) for name in map(Names, names))
+            and any(
+                name.is_float(shards) or name.is_fp8(shards)
+                for name in map(Names, names)
+                if not self._mxfp4(name.weight)
+            )
         )
+
+    def stored_config(self) -> MoEConfig:
+        """`config`, completed by what the tensors show."""
+        return replace(self.config, unquantized=self.unquantized(), row_scales=self.has_mxfp4())
+
+    def has_mxfp4(self) -> bool:
+        """Whether any large matrix is MXFP4, and so comes with a global scale for each row."""
+        return any(self._mxfp4(name) for names in self._weight_names().values() for name in names)
 
     def expert_name(self, expert: int, role: Role) -> str:
         return f"{self.block}.experts.{expert}.{self.family.projections[role]}.weight"
@@ -201,6 +221,10 @@ class MoEReader:
         c = self.config
         return _oriented(role, c.intermediate_size, c.latent_size or c.hidden_size)
 
+    def _stack_shape(self, role: Role) -> tuple[int, int, int]:
+        n, k = self._shape(role)
+        return self.config.num_experts, n * self._parts_in_stack(role), k
+
     def _parts_in_stack(self, role: Role) -> int:
         return 2 if role != "down" and "gate" in self.family.projections else 1
 
@@ -212,17 +236,25 @@ class MoEReader:
             return np.s_[part::2]
         return np.s_[part * rows : (part + 1) * rows]
 
+    def _mxfp4(self, weight: str) -> mxfp4.Tensors | None:
+        return mxfp4.find(self._shards, weight) if self.checkpoint.format.allows_mxfp4 else None
+
+    def _read(self, name: str, shape: tuple[int, int]) -> Stored:
+        if tensors := self._mxfp4(name):
+            return mxfp4.read(self._shards, tensors, shape)
+        return read_weight(self._shards, name, shape)
+
     def _dense(self, name: str, shape: tuple[int, int]) -> Stored:
         """A shared expert's matrix or a latent projection. If it is FP8, it comes as bfloat16."""
         if not Names(name).is_fp8(self._shards):
-            return read_weight(self._shards, name, shape)
+            return self._read(name, shape)
         self._shards.read(name, ("F8_E4M3",), shape)  # checks the shape
         return Stored(name, fp8.decode(self._shards, name).astype(BFLOAT16))
 
     def _floats(self, tensor: str, rows: int) -> NDArray[Any]:
         """A router or a shared gate, as floats: decoded, if the checkpoint quantized it too."""
         name = f"{self.block}.{tensor}"
-        values = read_weight(self._shards, name, (rows, self.config.hidden_size)).values
+        values = self._read(name, (rows, self.config.hidden_size)).values
         floats = codec.decode(values) if isinstance(values, Matrices) else np.array(values)
         largest_magnitude(name, floats)
         return floats
@@ -253,7 +285,12 @@ class MoEReader:
         small = (family.router, family.router_bias, family.correction_bias, gate)
         large = (name for names in self._weight_names().values() for name in names)
         for weight in (*(f"{self.block}.{name}" for name in small if name), *large):
-            yield from Names(weight).all()
+            names = Names(weight)
+            yield from self._mxfp4(weight) or names.all()
+            # Such a scale is known only where it is read. Its file is opened only if it is there.
+            is_alone = names.short_scale in self._shards and names.block_scales not in self._shards
+            if is_alone and names.is_fp8(self._shards):
+                yield names.short_scale
         if family.expert_biases:
             yield from (f"{self.stack_name(role)}_bias" for role in family.projections)
 

@@ -32,6 +32,8 @@ class Region(NamedTuple):
 
 
 def regions_of(name: str, shape: tuple[int, ...], begin: int, end: int) -> list[Region]:
+    if len(shape) == 4 and name.endswith("_blocks"):  # gpt-oss splits each row into its blocks
+        shape = (*shape[:2], shape[2] * shape[3])
     count = shape[0] if len(shape) == 3 else 1
     if not 0 < count <= end - begin:
         return []

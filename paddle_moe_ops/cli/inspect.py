@@ -24,6 +24,7 @@ from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.cli.text import print_fact, size
 
 _NVFP4_BYTES = 9 / 16  # for each weight: half a byte, and its share of a block scale
+_GLOBAL_SCALE_BYTES = 4  # which count where each row has one
 _MAX_PROBLEMS = 20
 
 
@@ -96,6 +97,7 @@ def _check(reader: MoEReader) -> Counter[str]:
     """Read all that loading would, and return the bytes that it would take, by kind."""
     needed: Counter[str] = Counter()
     roles, unquantized = reader.family.projections, reader.unquantized()
+    row_scales = reader.has_mxfp4()
     modules = {
         "experts": [weight for role in roles for weight in reader.routed(role)],
         "shared_experts": list(filter(None, map(reader.shared, roles))),
@@ -113,7 +115,8 @@ def _check(reader: MoEReader) -> Counter[str]:
             needed[f"unquantized {kind}"] += count * float_type_of(weights).itemsize
         elif weights:
             label = f"{kind}, once quantized" if floats else f"NVFP4 {kind}"
-            needed[label] += int(count * _NVFP4_BYTES)
+            rows = sum(weight.shape[0] for weight in weights) if row_scales else 0
+            needed[label] += int(count * _NVFP4_BYTES) + rows * _GLOBAL_SCALE_BYTES
     needed["routers and biases"] = sum(array.nbytes for array in reader.small_tensors())
     return needed
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,7 @@ class NVFP4MoE(PackedLayer):
         correction_bias: whether it adds one to the scores, for the choice alone.
         unquantized: the modules whose weights are floats, of "experts", "shared_experts",
             "fc1_latent_proj" and "fc2_latent_proj".
+        row_scales: whether the NVFP4 matrices have a global scale for each row, as MXFP4 needs.
         precision: "w4a16", which keeps 16-bit activations and is exact in the weights, or "w4a4",
             which also rounds the input of each NVFP4 matrix, with the state's input scales.
         batch_invariant: make a token's bits depend on that token alone, from the router to the sum
@@ -94,6 +95,7 @@ class NVFP4MoE(PackedLayer):
         routed_scaling_factor: float = 1.0,
         weigh_inputs: bool = False,
         unquantized: Collection[str] = (),
+        row_scales: bool = False,
         precision: str = "w4a16",
         batch_invariant: bool = False,
         tp_group: Any = None,
@@ -129,6 +131,7 @@ class NVFP4MoE(PackedLayer):
             routed_scaling_factor=routed_scaling_factor,
             weigh_inputs=weigh_inputs,
             unquantized=tuple(unquantized),
+            row_scales=bool(row_scales),
         )
         _require_consistent(config)
         alike = {"num_experts": int(num_experts), "top_k": int(top_k), "precision": precision}
@@ -162,15 +165,15 @@ class NVFP4MoE(PackedLayer):
     ) -> "NVFP4MoE":
         """Load the block of layer number `layer` to the current device.
 
-        The checkpoint may be ModelOpt's or compressed-tensors' NVFP4, or have no quantized weight
-        at all: then its experts are quantized here. What an NVFP4 checkpoint left as floats runs
+        The checkpoint may be NVFP4, or MXFP4, which is converted, or have no quantized weight at
+        all: then its experts are quantized here. What a quantized checkpoint left as floats runs
         as it is stored. To load many layers, pass one `Checkpoint`, whose index is then read once.
         `revision` is a hub id's branch, tag or commit.
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
         reader = MoEReader(as_checkpoint(folder_or_hub_id, revision), layer)
-        config = asdict(replace(reader.config, unquantized=reader.unquantized()))
+        config = asdict(reader.stored_config())
         groups = {"tp_group": tp_group, "ep_group": ep_group}
         block = cls(**config, precision=precision, batch_invariant=batch_invariant, **groups)
         block._load(reader)
@@ -264,6 +267,7 @@ class NVFP4MoE(PackedLayer):
         unusual = {
             "latent_size": c.latent_size,
             "unquantized": c.unquantized,
+            "row_scales": c.row_scales,
             "batch_invariant": self.batch_invariant,
         }
         return (

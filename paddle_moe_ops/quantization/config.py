@@ -80,8 +80,11 @@ class NVFP4Config:
                 f"{FROM_CHECKPOINT} needs an NVFP4 checkpoint; "
                 f"--quantization {ON_LOAD} quantizes a 16-bit one as it loads"
             )
-        if Format(None, {"quantization_config": {"quantization": settings}}).name is None:
+        declared = Format(None, {"quantization_config": {"quantization": settings}})
+        if declared.name is None:
             raise ValueError("the config declares no quantization")
+        if declared.allows_mxfp4 and "NVFP4" not in declared.name:
+            raise CheckpointError(f"the config declares {declared.name}, not NVFP4")
         return cls(exclude_modules=excluded)
 
     def get_quant_method(self, layer: Any) -> NVFP4MoEMethod | NVFP4LinearMethod | None:

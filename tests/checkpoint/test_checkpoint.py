@@ -198,7 +198,7 @@ def test_pickled_weights_are_not_opened(folder):
         ({"num_experts_per_tok": 9}, "sends a token to 9 of 8 experts"),
         ({"hidden_act": "mish"}, "hidden_act = 'mish'; these are supported"),
         ({"text_config": 3}, "text_config of config.json must be a JSON object"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "is quantized by mxfp4"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "is quantized by gptq"),
         ({"quantization_config": {"quant_method": "fp8"}}, "is quantized by fp8"),
         (
             {"quantization_config": {"quant_method": "compressed-tensors", "format": "dense"}},

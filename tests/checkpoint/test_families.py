@@ -37,6 +37,7 @@ STRUCTURES = [
     "nemotron_h_modelopt_float_latent",
     "glm4_moe_modelopt_float_experts",
 ]
+ROW_SCALES = ["gpt_oss_mxfp4", "deepseek_v3_ct_mxfp4"]  # which have no activation scales
 
 
 def load(name):
@@ -56,7 +57,7 @@ def run_in_numpy(reader, x, stored=None, activation=None):
     `activation` is a name and a limit, in place of the reader's.
     """
     c, family = reader.config, reader.family
-    name, *limit = activation or [c.activation]
+    name, *limit = activation or [c.activation, c.limit]
 
     def multiply(x, weight):
         if stored and isinstance(weight.values, tuple):
@@ -126,7 +127,7 @@ def test_w4a4_rounds_the_inputs_of_quantized_matrices_alone(device, name):
     assert_close(block(tensor(x, "float16")), out, "float16", tolerance=W4A4_TOLERANCE)
 
 
-@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("name", STRUCTURES + ROW_SCALES)
 def test_a_state_is_saved_loaded_moved_and_cast(device, name, tmp_path):
     paddle.set_device("cpu")
     block, x, expected = load(name)
@@ -140,7 +141,7 @@ def test_a_state_is_saved_loaded_moved_and_cast(device, name, tmp_path):
     assert fresh[0](tensor(x[:0], "float16")).shape == [0, 96]
 
 
-@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("name", STRUCTURES + ROW_SCALES)
 def test_forward_can_be_captured(gpu, name):
     block, x, expected = load(name)
     placeholder = tensor(np.zeros_like(x), "bfloat16")
@@ -150,7 +151,7 @@ def test_forward_can_be_captured(gpu, name):
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's static graphs")
-@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("name", STRUCTURES + ROW_SCALES)
 def test_a_program_has_no_operator_but_ours(cpu, name, tmp_path):
     block, x, expected = load(name)
     spec = paddle.static.InputSpec([None, 96], "float32")

@@ -33,6 +33,8 @@ BLOCKS = [
     "deepseek_v3_modelopt",  # a shared expert
     "qwen2_moe_modelopt",  # and a gate on it
     "gpt_oss_modelopt",  # biases, in stacks
+    "gpt_oss_mxfp4",  # and a global scale for each row
+    "deepseek_v3_ct_mxfp4",  # the same, for shared experts too
     "llama4_modelopt",  # routing weights on the input
     "nemotron_h_modelopt_latent",  # experts narrower than the block, and a shared MLP apart
     "glm4_moe_modelopt_float_experts",
