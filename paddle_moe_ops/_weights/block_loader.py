@@ -1,6 +1,7 @@
 """Pulls a block's weights into its store, from a checkpoint or from float layers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,12 @@ from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
 
 
+def _put(store: WeightStore, prefix: str, state: State) -> None:
+    """Uploads at once, so that the host holds only one projection at a time."""
+    for name, array in state.items():
+        store.put(prefix + name, store.upload(array))
+
+
 class BlockLoader:
     """Reads this rank's share of `source`, which checks its own values."""
 
@@ -36,15 +43,9 @@ class BlockLoader:
         source.kept = sharding.experts
 
     def fill(self, store: WeightStore) -> None:
-        def put(prefix: str, state: State) -> None:
-            # Uploaded at once, so that the host holds only one projection at a time.
-            for name, array in state.items():
-                store.put(prefix + name, store.upload(array))
-
         # The device holds a submodule twice while it is packed, so the largest goes first.
-        block = self._block
-        for role, prefix in block.experts.projections.items():
-            put(prefix, self._routed(role))
+        self.fill_experts(store)
+        block, put = self._block, partial(_put, store)
         if block.shared_experts:
             for role, prefix in block.shared_experts.projections.items():
                 put(prefix, self._shared(block.shared_experts, role))
@@ -54,6 +55,11 @@ class BlockLoader:
         if block.shared_gate and (weight := self._source.shared_gate()) is not None:
             put(block.shared_gate.prefix, {WEIGHT: weight})
         put(block.router.prefix, self._router())
+
+    def fill_experts(self, store: WeightStore) -> None:
+        """The stack of the routed experts alone."""
+        for role, prefix in self._block.experts.projections.items():
+            _put(store, prefix, self._routed(role))
 
     def _router(self) -> State:
         entries = {

@@ -7,7 +7,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops._integrations.fastdeploy import deep_ep, routing
+from paddle_moe_ops._integrations.fastdeploy import deep_ep, routing, stacks_loader
 from paddle_moe_ops._integrations.fastdeploy.experts_loader import ExpertsLoader
 from paddle_moe_ops._integrations.fastdeploy.settings import require_servable, setting
 from paddle_moe_ops._weights.submodules import Experts
@@ -54,13 +54,23 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         moe_intermediate_size: int,
         **attributes: Any,
     ) -> None:
-        """Add `up_gate_proj_*` and `down_proj_*` for this rank's sizes. Gate's rows come first."""
+        """Add `up_gate_proj_*` and `down_proj_*` for this rank's sizes. Gate's rows come first.
+
+        gpt-oss's layers, inside FastDeploy, get none: their weights are read from the files.
+        """
         from_floats = self.quant_config.quantize_on_load
         require_servable(layer, dense=False, from_floats=from_floats)
+        if stacks_loader.is_for(layer):
+            layer.nvfp4_routing = routing.of_checkpoint(layer)
+            layer.nvfp4_loader = stacks_loader.StacksLoader(layer)
+            return
         activation = getattr(layer, "activation", "swiglu")
         if activation != "swiglu" or getattr(layer, "with_bias", False):
             found = "biases" if activation == "swiglu" else f"the activation {activation!r}"
-            raise ValueError(f"NVFP4MoEMethod runs swiglu experts without biases, but got {found}")
+            raise ValueError(
+                "NVFP4MoEMethod runs swiglu experts without biases, and gpt-oss inside FastDeploy, "
+                f"but got {found}"
+            )
         width = moe_intermediate_size
         self._require_blocks(layer, hidden_size=hidden_size, moe_intermediate_size=width)
         experts = Experts("", num_experts, hidden_size, width)

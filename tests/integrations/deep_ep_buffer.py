@@ -47,9 +47,13 @@ class Buffer:
         return SimpleNamespace(**sizes)
 
     get_combine_config = get_dispatch_config
-    get_low_latency_rdma_size_hint = staticmethod(max)
     set_num_sms = staticmethod(int)
     capture = staticmethod(object)
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(tokens, hidden, *_):
+        assert hidden % 128 == 0
+        return tokens * hidden
 
     def clean_low_latency_buffer(self, *_):
         Buffer.cleanings += 1
@@ -98,6 +102,7 @@ class Buffer:
 
     def low_latency_dispatch(self, x, topk_idx, _, capacity, num_experts, use_fp8, **__):
         assert not use_fp8
+        assert x.shape[1] % 128 == 0
         ranks = num_experts // self.local_experts
         rows = np.full((self.local_experts, ranks * capacity, x.shape[1]), np.nan, np.float32)
         counts, handle = np.zeros(self.local_experts, np.int32), {}
@@ -111,6 +116,7 @@ class Buffer:
 
     def low_latency_combine(self, x, topk_idx, topk_weights, handle, **_):
         assert (topk_idx.dtype, topk_weights.dtype) == (paddle.int64, paddle.float32)
+        assert x.shape[2] == self.sent[self.rank][0].shape[1]
         rows, ids, weights = floats(x), topk_idx.numpy(), topk_weights.numpy()
         self.returned[self.rank] = [(origin, rows[place]) for place, origin in handle.items()]
         event = Event(self._collect(lambda token, e: weights[token] @ (ids[token] == e)))

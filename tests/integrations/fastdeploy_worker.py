@@ -89,7 +89,8 @@ def configure(folder, flag=None, *, tp=1, ep=1, rank=0, **flags):
     parallel = config.ParallelConfig(flags)
     parallel.tp_group = SimpleNamespace(nranks=tp, world_size=tp, rank=rank % tp)
     parallel.ep_group = SimpleNamespace(world_size=ep)
-    parallel.num_experts_per_rank = model.moe_num_experts // ep if ep > 1 else None
+    experts = getattr(model, "num_local_experts", None) or model.moe_num_experts
+    parallel.num_experts_per_rank = experts // ep if ep > 1 else None
     parallel.num_experts_start_offset = rank * parallel.num_experts_per_rank if ep > 1 else 0
     fleet.fleet._hcg = topology._HYBRID_PARALLEL_GROUP = SimpleNamespace(
         get_model_parallel_rank=lambda: rank % tp,

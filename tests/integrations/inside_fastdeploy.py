@@ -83,7 +83,7 @@ def linear_layers(model):
     return {
         re.sub(r"^(ernie|qwen2)\.", "model.", name): layer
         for name, layer in model.named_sublayers()
-        if isinstance(layer, LinearBase) and not name.endswith((".gate", "kv_b_proj"))
+        if isinstance(layer, LinearBase) and not name.endswith((".gate", ".router", "kv_b_proj"))
     }
 
 
@@ -861,3 +861,128 @@ def test_gpu_graphs_of_decode(gpu, tmp_path, monkeypatch):
             overwrite(counts, tensor(np.array(sizes, np.int32)))
             target = reference.masked(lambda r, e: reference.expert(r, experts, 4 + e), data, sizes)
             assert_close(replay(), target, "bfloat16", used)
+
+
+GPT_OSS, TAKE_MXFP4 = "gpt_oss_mxfp4", "PADDLE_MOE_OPS_SERVE_MXFP4"
+each_gpt_oss = pytest.mark.parametrize("name", [GPT_OSS, "gpt_oss_modelopt"])
+
+
+@pytest.fixture
+def gpt_oss(tmp_path, monkeypatch):
+    """Writes the model to `tmp_path`. In MXFP4 its config has no dtype, as published."""
+
+    def write(name, attention="bf16", **settings):
+        tensors = whole_model(name, tmp_path, attention, **settings)
+        if name == GPT_OSS:
+            monkeypatch.setenv(TAKE_MXFP4, "1")
+            config = json.loads((tmp_path / "config.json").read_text())
+            del config["dtype"]
+            config["quantization_config"]["modules_to_not_convert"] = ["model.layers.*.self_attn"]
+            (tmp_path / "config.json").write_text(json.dumps(config))
+        return tensors
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("name", "attention"), [(GPT_OSS, "bf16"), ("gpt_oss_modelopt", "modelopt")]
+)
+def test_gpt_oss(device, tmp_path, gpt_oss, console, name, attention):
+    tensors = gpt_oss(name, attention)
+    model = worker.load(tmp_path)
+    run_block([model], name)
+    check_linear_layers(model, tensors)
+    held = dict(block_of(model, 0).experts.named_parameters())
+    assert held and all(key.startswith("nvfp4_packed") for key in held)
+    assert f"1 MoE layers and {2 * (attention != 'bf16')} linear layers" in console[-1]
+
+
+@each_gpt_oss
+def test_gpt_oss_under_tensor_parallelism(device, tmp_path, gpt_oss, name):
+    gpt_oss(name)
+    run_block([worker.load(tmp_path, tp=2, rank=rank) for rank in range(2)], name)
+
+
+def test_gpt_oss_in_shares_that_are_unequal_and_cut_its_blocks(device, tmp_path, gpt_oss):
+    """As 8 ranks make of its 2880 channels."""
+    gpt_oss(GPT_OSS, num_attention_heads=3, num_key_value_heads=3, vocab_size=192)
+    models = [worker.load(tmp_path, tp=3, rank=rank) for rank in range(3)]
+    assert [block_of(m, 0).experts.nvfp4_packed.intermediate_size for m in models] == [32, 16, 16]
+    run_block(models, GPT_OSS)
+
+
+@each_gpt_oss
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_gpt_oss_under_expert_parallelism(device, tmp_path, gpt_oss, name, phase):
+    gpt_oss(name, num_max_dispatch_tokens_per_rank=16)
+    models = [worker.load(tmp_path, ep=2, rank=rank) for rank in range(2)]
+    expected = expected_of(name)[1]
+    for model in models:
+        model.fd_config.model_config.moe_phase.phase = phase
+        assert block_of(model, 0).experts.nvfp4_packed.num_experts == 4
+    for cut in (5, 0):  # the second leaves a rank idle
+        inputs = [tensor(x, "bfloat16") for x in np.split(expected["x"], [cut])]
+        calls = [partial(block_of(m, 0), x, None) for m, x in zip(models, inputs, strict=True)]
+        out = np.concatenate([floats(out) for out in Buffer.together(calls, 4)])
+        assert_close(tensor(out, "bfloat16"), expected["out"], "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "key"), [("gpt_oss_bf16", "nvfp4", "out_nvfp4"), (GPT_OSS, MIX, "out")]
+)
+def test_gpt_oss_with_a_flag(device, tmp_path, gpt_oss, name, flag, key):
+    gpt_oss(name)
+    run_block([worker.load(tmp_path, flag)], name, key)
+
+
+def test_gpt_oss_experts_can_be_ignored(cpu, tmp_path, gpt_oss):
+    gpt_oss("gpt_oss_bf16")
+    experts = block_of(worker.load(tmp_path, "nvfp4"), 0).experts
+    for pattern, is_ours in {"model.layers.0.mlp.experts": False, "*.self_attn": True}.items():
+        config = NVFP4Config(quantize_on_load=True, exclude_modules=[pattern])
+        assert config.is_nvfp4(experts) == is_ours
+
+
+@pytest.mark.parametrize("value", [None, "0", "yes"])
+def test_mxfp4_is_left_to_fastdeploy_unless_it_is_asked_for(
+    cpu, tmp_path, gpt_oss, monkeypatch, value
+):
+    gpt_oss(GPT_OSS)
+    monkeypatch.setenv(TAKE_MXFP4, value) if value else monkeypatch.delenv(TAKE_MXFP4)
+    if value == "yes":
+        with pytest.raises(ValueError, match=f"{TAKE_MXFP4} must be 0 or 1, but is 'yes'"):
+            worker.configure(tmp_path)
+    else:
+        model_config = worker.config.ModelConfig({"model": str(tmp_path)})
+        assert model_config.quantization_config["quant_method"] == "mxfp4"
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("down_proj_scales", "down_proj_scales is missing"),
+        ("gate_up_proj_blocks", "gate_up_proj_blocks is missing"),
+        ("gate_up_proj_bias", "gate_up_proj_bias is missing"),
+    ],
+)
+def test_a_tensor_missing_from_gpt_oss_is_named(cpu, tmp_path, gpt_oss, lost, message):
+    gpt_oss(GPT_OSS)
+    with altered(tmp_path) as tensors:
+        del tensors[f"model.layers.0.mlp.experts.{lost}"]
+    with pytest.raises(CheckpointError, match=message):
+        worker.load(tmp_path)
+
+
+def test_gpt_oss_that_cannot_be_served(cpu, tmp_path, gpt_oss):
+    gpt_oss("gpt_oss_modelopt", num_attention_heads=4, num_key_value_heads=4)
+    with pytest.raises(ValueError, match="only 2 blocks of 16 channels for 4 ranks"):
+        worker.load(tmp_path, tp=4)
+    with pytest.raises(ValueError, match="3 ranks cannot share 8 experts"):
+        worker.load(tmp_path, ep=3)
+    (tmp_path / "rank0").mkdir()
+    with pytest.raises(CheckpointError, match="cannot come from a folder per rank"):
+        worker.load(tmp_path)
+    (tmp_path / "rank0").rmdir()
+    gpt_oss("gpt_oss_bf16", "modelopt")
+    with pytest.raises(CheckpointError, match="experts is a 16-bit stack"):
+        worker.load(tmp_path)

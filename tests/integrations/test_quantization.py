@@ -288,7 +288,7 @@ def test_a_copy_of_the_config_takes_no_weights_along():
 
 def test_stacked_experts_are_refused():
     with pytest.raises(CheckpointError, match="stacked in one tensor"):
-        CheckpointIndex(find_shards(CHECKPOINTS / "gpt_oss_modelopt"))
+        CheckpointIndex(find_shards(CHECKPOINTS / "llama4_modelopt"))
 
 
 def test_importing_leaves_fastdeploy_alone(tmp_path):

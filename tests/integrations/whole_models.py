@@ -71,9 +71,9 @@ def _attention(c):
             "kv_b_proj": (heads * (c["qk_nope_head_dim"] + c["v_head_dim"]), kv_rank),
             "o_proj": (hidden, heads * c["v_head_dim"]),
         }, {"q_a_layernorm": q_rank, "kv_a_layernorm": kv_rank}
-    width = hidden // heads
-    kv = (c["num_key_value_heads"] * width, hidden)
-    matrices = {"q_proj": (hidden, hidden), "k_proj": kv, "v_proj": kv, "o_proj": (hidden, hidden)}
+    width = c["head_dim"] if c["model_type"] == "gpt_oss" else hidden // heads
+    q, kv = (heads * width, hidden), (c["num_key_value_heads"] * width, hidden)
+    matrices = {"q_proj": q, "k_proj": kv, "v_proj": kv, "o_proj": q[::-1]}
     return matrices, {"q_norm": width, "k_norm": width} if c["model_type"] == "qwen3_moe" else {}
 
 
@@ -99,6 +99,9 @@ def whole_model(name, folder, attention="bf16", **settings):
             put_matrix(tensors, f"{layer}.self_attn.{module}", shape, attention, rng)
             if c.get("attention_bias") and module != "o_proj":
                 tensors[f"{layer}.self_attn.{module}.bias"] = rng.normal(size=shape[0]).astype(BF16)
+        if c["model_type"] == "gpt_oss":
+            tensors[f"{layer}.self_attn.o_proj.bias"] = rng.normal(size=hidden).astype(BF16)
+            tensors[f"{layer}.self_attn.sinks"] = np.ones(c["num_attention_heads"], BF16)
         norms |= {f"{layer}.self_attn.{norm}": size for norm, size in head_norms.items()}
         norms |= {f"{layer}.{place}_layernorm": hidden for place in ("input", "post_attention")}
     tensors |= {f"{norm}.weight": np.ones(size, BF16) for norm, size in norms.items()}

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops._integrations.fastdeploy.names import layer_of
+from paddle_moe_ops._integrations.fastdeploy.settings import takes_mxfp4
 from paddle_moe_ops.checkpoint import codec, fp8
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
@@ -24,10 +25,7 @@ _log = logging.getLogger(__name__)
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
 _MATRICES = (".weight", ".weight_packed", ".weight_scale")
 _OF_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
-_UNSUPPORTED = {
-    "pre_quant_scale": "NVFP4_AWQ and NVFP4_SVD are not supported",
-    "_weight_scale_2": "FastDeploy cannot load NVFP4 experts that are stacked in one tensor",
-}
+_MXFP4_STACKS = (".experts.gate_up_proj_blocks", ".experts.down_proj_blocks")
 
 
 def find_shards(folder: str | os.PathLike[str]) -> Shards | None:
@@ -39,8 +37,10 @@ def find_shards(folder: str | os.PathLike[str]) -> Shards | None:
 
 
 def holds_nvfp4(folder: str | os.PathLike[str]) -> bool:
+    """Or MXFP4 that the plugin is to convert."""
+    signs = _GLOBAL_SCALES + (_MXFP4_STACKS if takes_mxfp4() else ())
     try:
-        return any(name.endswith(_GLOBAL_SCALES) for name in find_shards(folder) or ())
+        return any(name.endswith(signs) for name in find_shards(folder) or ())
     except CheckpointError:
         return False  # whether it can be read is for FastDeploy to say
 
@@ -72,9 +72,8 @@ class CheckpointIndex:
         self._fp8: set[str] = set()
         modules = set()
         for name in shards:
-            for ending, reason in _UNSUPPORTED.items():
-                if name.endswith(ending):
-                    raise CheckpointError(f"the checkpoint has {name}: {reason}")
+            if reason := _why_unsupported(shards, name):
+                raise CheckpointError(f"the checkpoint has {name}: {reason}")
             module, _, suffix = name.rpartition(".")
             dtype = shards.dtype(name) if suffix == "weight" else ""
             if dtype == "U8" or suffix in ("weight_packed", *_GLOBAL_SCALES):
@@ -141,6 +140,16 @@ class CheckpointIndex:
         matrix = read_weight(self._shards, f"{module}.weight", (rows, 2 * columns)).values
         assert isinstance(matrix, Matrices)
         return codec.decode(matrix)
+
+
+def _why_unsupported(shards: Shards, name: str) -> str | None:
+    if name.endswith("pre_quant_scale"):
+        return "NVFP4_AWQ and NVFP4_SVD are not supported"
+    # gpt-oss, whose block alone has a bias on its router, has a loader of its own.
+    block = name.partition(".experts.")[0]
+    if name.endswith("_weight_scale_2") and f"{block}.router.bias" not in shards:
+        return "of NVFP4 experts that are stacked in one tensor, only gpt-oss's can be loaded"
+    return None
 
 
 def _count_experts(modules: set[str]) -> int:

@@ -4,12 +4,32 @@ import importlib
 import sys
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops._integrations.fastdeploy.settings import setting
 
 _MOE = "fastdeploy.model_executor.layers.moe"
+# DeepEP's decode kernels are compiled for a list of widths, all multiples of 128. gpt-oss has 2880.
+_WIDTH_UNIT, _COMPILED_WIDTHS = 128, (4096, 5120, 7168, 8192)
+
+
+def _payload_width(hidden: int) -> int:
+    """Of a row in decode: `hidden`, unless no build of DeepEP could take that."""
+    if hidden % _WIDTH_UNIT == 0:
+        return hidden
+    return next((width for width in _COMPILED_WIDTHS if width > hidden), hidden)
+
+
+class _Widened:
+    """A layer as DeepEP's buffers must see it."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self.hidden_size = layer, _payload_width(layer.hidden_size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 def create_runners(layer: Any) -> tuple[Any, Any]:
@@ -20,7 +40,7 @@ def create_runners(layer: Any) -> tuple[Any, Any]:
     # `init_ep` makes the runners, but it is a method of an abstract class.
     unused = dict.fromkeys(base.__abstractmethods__)
     method = type("Runners", (base,), unused)(None)
-    method.init_ep(layer)
+    method.init_ep(_Widened(layer))
     return method.ep_prefill_runner, method.ep_decoder_runner
 
 
@@ -73,10 +93,24 @@ def decode(
     *,
     batch_invariant: bool,
 ) -> Tensor:
-    ids = ids.astype("int64")
-    rows, counts, handle = runner.dispatch(x, ids, weights, use_fp8=False)
+    ids, hidden = ids.astype("int64"), x.shape[-1]
+    width = _payload_width(hidden)
+    rows, counts, handle = runner.dispatch(_resized(x, width), ids, weights, use_fp8=False)
+    rows = _resized(rows, hidden)
     products = F.fused_moe_masked(rows, experts, counts, batch_invariant=batch_invariant)
-    return runner.combine(products, ids, weights, handle)
+    return _resized(runner.combine(_resized(products, width), ids, weights, handle), hidden)
+
+
+def _resized(rows: Tensor, width: int) -> Tensor:
+    """Cut, or padded with zeros, along the last axis."""
+    *axes, given = rows.shape
+    if given == width:
+        return rows
+    if 0 in axes:
+        return paddle.empty([*axes, width], rows.dtype)
+    if given > width:
+        return rows[..., :width].contiguous()
+    return paddle.concat([rows, paddle.zeros([*axes, width - given], rows.dtype)], axis=-1)
 
 
 def _event() -> Any:

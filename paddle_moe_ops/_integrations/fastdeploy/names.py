@@ -22,7 +22,7 @@ _LINEAR = {
 _MLP = ("gate_proj", "up_proj", "up_gate_proj", "down_proj")
 _LAYER_OF = {module: layer for layer, merged in _LINEAR.items() for module in (layer, *merged)}
 _ROOT = re.compile(r"^(language_model\.)?(model|ernie|deepseek_v3|qwen2)\.(language_model\.)?")
-_EXPERT = re.compile(r"(?<=\.experts)\.(\d+|\{\})\..*")
+_EXPERT = re.compile(r"(?<=\.experts)\.((\d+|\{\})\..*|down_proj$)")  # the latter is a stack
 _NUMBER = re.compile(r"(?<=^model\.layers\.)\d+")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 # The quantization methods that the plugin serves.
 FROM_CHECKPOINT, ON_LOAD = "modelopt_fp4", "nvfp4"
+TAKE_MXFP4 = "PADDLE_MOE_OPS_SERVE_MXFP4"
 
 
 def setting(layer: Any, path: str) -> Any:
@@ -22,6 +23,14 @@ def _is_on(variable: str) -> bool:
 
 def is_deterministic() -> bool:
     return _is_on("FD_DETERMINISTIC_MODE")
+
+
+def takes_mxfp4() -> bool:
+    """Whether the plugin is to serve gpt-oss's MXFP4, for which FastDeploy has a method too."""
+    value = os.environ.get(TAKE_MXFP4) or "0"
+    if value not in ("0", "1"):
+        raise ValueError(f"{TAKE_MXFP4} must be 0 or 1, but is {value!r}")
+    return value == "1"
 
 
 def require_servable(layer: Any, *, dense: bool, from_floats: bool) -> None:

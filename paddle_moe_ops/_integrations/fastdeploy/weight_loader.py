@@ -84,7 +84,7 @@ class WeightLoader(ABC):
             getattr(self._layer, name)._clear_data()
             delattr(self._layer, name)
         if not all(self._stems.values()):
-            _release_free_chunks()
+            release_free_chunks()
         packed: F.PackedExperts | F.PackedWeight = (
             weights.matrix if isinstance(weights, LinearWeights) else weights
         )
@@ -154,7 +154,7 @@ class WeightLoader(ABC):
         self._push_matrices(stem, suffix, tensor, matrices)
         store = self._open_store(stem)
         if not any(map(store.is_missing, store.entries)):
-            _release_free_chunks()
+            release_free_chunks()
 
     def _push_matrices(self, stem: str, suffix: str, tensor: Any, matrices: list[Matrix]) -> None:
         if suffix == GLOBAL_SCALE:
@@ -243,7 +243,7 @@ class WeightLoader(ABC):
         return f"{suffix} of {self._title}" + (f" ({matrix})" if str(matrix) else "")
 
 
-def _release_free_chunks() -> None:
+def release_free_chunks() -> None:
     """Call this once a layer is packed, and its weights in the checkpoint layout are freed.
 
     Paddle would cut later weights out of those chunks, and it cannot return a chunk that is partly
