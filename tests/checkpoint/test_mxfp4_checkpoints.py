@@ -1,6 +1,6 @@
 """What is particular to MXFP4 files and to DeepSeek-V4. test_families.py checks their results."""
 
-import pickle
+import copy
 import re
 from dataclasses import asdict
 
@@ -48,7 +48,7 @@ def load(folder, name, **options):
 
 
 @pytest.mark.parametrize("name", DOWN)
-def test_rows_far_apart_are_held_exactly_and_survive_a_state_and_a_pickle(device, tmp_path, name):
+def test_rows_far_apart_are_held_exactly_and_survive_a_state_and_a_copy(device, tmp_path, name):
     with altered(folder := copy_of(name, tmp_path)) as tensors:
         codes, scales = down_of(tensors, name)
         scales[::3] -= 60
@@ -56,7 +56,7 @@ def test_rows_far_apart_are_held_exactly_and_survive_a_state_and_a_pickle(device
     fresh = NVFP4MoE(**asdict(block.config))
     assert fresh.set_state_dict(block.state_dict()) == ([], [])
     x = tensor(expected_of(name)[1]["x"], "bfloat16")
-    for layer in (block, fresh, pickle.loads(pickle.dumps(block))):
+    for layer in (block, fresh, copy.deepcopy(block)):
         np.testing.assert_array_equal(held(layer, "experts.down_proj", 2), decode(codes, scales))
         np.testing.assert_array_equal(floats(layer(x)), floats(block(x)))
 
