@@ -1,13 +1,21 @@
 """Pulls a block's weights into its store, from a checkpoint or from float layers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops._weights.block import BlockSubmodules
-from paddle_moe_ops._weights.entries import BIAS, INPUT_SCALE, WEIGHT, State, nvfp4_state
+from paddle_moe_ops._weights.entries import (
+    BIAS,
+    GLOBAL_SCALE,
+    INPUT_SCALE,
+    WEIGHT,
+    State,
+    nvfp4_state,
+)
 from paddle_moe_ops._weights.float_block import FloatBlock
 from paddle_moe_ops._weights.sharding import Sharding
 from paddle_moe_ops._weights.store import WeightStore
@@ -17,6 +25,12 @@ from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.load import float_stack_of, floats_of, quantized, stack_of
 from paddle_moe_ops.checkpoint.matrices import Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
+
+
+def _put(store: WeightStore, prefix: str, state: State) -> None:
+    """Uploads at once, so that the host holds only one projection at a time."""
+    for name, array in state.items():
+        store.put(prefix + name, store.upload(array))
 
 
 class BlockLoader:
@@ -29,15 +43,9 @@ class BlockLoader:
         source.kept = sharding.experts
 
     def fill(self, store: WeightStore) -> None:
-        def put(prefix: str, state: State) -> None:
-            # Uploaded at once, so that the host holds only one projection at a time.
-            for name, array in state.items():
-                store.put(prefix + name, store.upload(array))
-
         # The device holds a submodule twice while it is packed, so the largest goes first.
-        block = self._block
-        for role, prefix in block.experts.projections.items():
-            put(prefix, self._routed(role))
+        self.fill_experts(store)
+        block, put = self._block, partial(_put, store)
         if block.shared_experts:
             for role, prefix in block.shared_experts.projections.items():
                 put(prefix, self._shared(block.shared_experts, role))
@@ -47,6 +55,11 @@ class BlockLoader:
         if block.shared_gate and (weight := self._source.shared_gate()) is not None:
             put(block.shared_gate.prefix, {WEIGHT: weight})
         put(block.router.prefix, self._router())
+
+    def fill_experts(self, store: WeightStore) -> None:
+        """The stack of the routed experts alone."""
+        for role, prefix in self._block.experts.projections.items():
+            _put(store, prefix, self._routed(role))
 
     def _router(self) -> State:
         entries = {
@@ -80,7 +93,9 @@ class BlockLoader:
     ) -> State:
         if not experts.quantized:
             return {WEIGHT: float_stack_of(role, weights, channels)}
-        state = nvfp4_state(stack_of(role, weights, shared, channels))
+        state = nvfp4_state(
+            stack_of(role, weights, shared, channels, row_scales=experts.row_scales)
+        )
         if experts.w4a4 and role != "gate":
             scales = self._input_scales(role, weights)
             extra = [self._source.input_scale(role, shared)] * experts.num_shared if shared else []
@@ -93,6 +108,8 @@ class BlockLoader:
         if not linear.quantized:
             return {WEIGHT: np.array(floats_of(weight))}
         state = {key: np.array(view) for key, view in nvfp4_state(quantized(weight)).items()}
+        if linear.row_scales:
+            state[GLOBAL_SCALE] = np.full(linear.outputs, state[GLOBAL_SCALE])
         if linear.w4a4:
             state[INPUT_SCALE] = self._input_scales("up", [weight]).reshape(())
         return state
