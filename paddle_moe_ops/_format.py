@@ -4,6 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK_SIZE = 16
+METHODS = ("nearest", "search")  # of choosing a block's scale
+
+
+def require_method(method: object) -> None:
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"method must be {' or '.join(map(repr, METHODS))}, but is {method!r}")
 
 
 def is_usable_scale(scales: NDArray[np.float32]) -> NDArray[np.bool_]:

@@ -51,14 +51,25 @@ std::vector<DataType> quantize_dtypes(const DataType&, const DataType&) {
   return {DataType::UINT8, DataType::UINT8};
 }
 
-std::vector<Tensor> quantize(const Tensor& x, const Tensor& global) {
+std::vector<Tensor> quantize(const Tensor& x, const Tensor& global, bool search) {
   Call call(x, "x");
   const std::vector<Shape> shapes = quantize_shapes(matrix_shape(x), {});
   const Tensor codes = call.empty(shapes[0], DataType::UINT8);
   const Tensor scales = call.empty(shapes[1], DataType::UINT8);
   const QuantizeParams p = describe(call, x, codes, scales, global);
-  if (p.blocks() > 0) call.run(p, cpu::quantize, [&](auto stream) { cuda::quantize(p, stream); });
+  if (p.blocks() > 0)
+    call.run(p, search ? cpu::quantize_search : cpu::quantize, [&](auto stream) {
+      search ? cuda::quantize_search(p, stream) : cuda::quantize(p, stream);
+    });
   return {codes, scales};
+}
+
+std::vector<Tensor> quantize_nearest(const Tensor& x, const Tensor& global) {
+  return quantize(x, global, false);
+}
+
+std::vector<Tensor> quantize_search(const Tensor& x, const Tensor& global) {
+  return quantize(x, global, true);
 }
 
 std::vector<Shape> dequantize_shapes(const Shape& codes, const Shape&, const Shape&) {
@@ -108,7 +119,14 @@ PD_BUILD_OP(moe_ops_global_scale)
 PD_BUILD_OP(moe_ops_quantize)
     .Inputs({"x", "global_scale"})
     .Outputs({"codes", "scales"})
-    .SetKernelFn(PD_KERNEL(moe::binding::quantize))
+    .SetKernelFn(PD_KERNEL(moe::binding::quantize_nearest))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::quantize_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::quantize_dtypes));
+
+PD_BUILD_OP(moe_ops_quantize_search)
+    .Inputs({"x", "global_scale"})
+    .Outputs({"codes", "scales"})
+    .SetKernelFn(PD_KERNEL(moe::binding::quantize_search))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::quantize_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::quantize_dtypes));
 

@@ -53,6 +53,11 @@ void quantize(const QuantizeParams& p) {
       p, [&](int64_t i, auto* x) { quantize_block(x, p.global_of(i), p.codes[i], p.scales[i]); });
 }
 
+void quantize_search(const QuantizeParams& p) {
+  for_each_block(
+      p, [&](int64_t i, auto* x) { search_block(x, p.global_of(i), p.codes[i], p.scales[i]); });
+}
+
 void dequantize(const QuantizeParams& p) {
   for_each_block(
       p, [&](int64_t i, auto* x) { dequantize_block(p.codes[i], p.scales[i], p.global_of(i), x); });

@@ -1,7 +1,7 @@
 // Between floats and NVFP4 weights in the checkpoint layout.
 #pragma once
 
-#include "formats/nvfp4.h"
+#include "formats/scale_search.h"
 
 namespace moe {
 
@@ -32,6 +32,7 @@ struct QuantizeParams {
 namespace cpu {
 MOE_EXPORT void global_scale(const GlobalScaleParams& p);
 MOE_EXPORT void quantize(const QuantizeParams& p);
+MOE_EXPORT void quantize_search(const QuantizeParams& p);
 MOE_EXPORT void dequantize(const QuantizeParams& p);
 }  // namespace cpu
 
@@ -39,6 +40,7 @@ namespace cuda {
 MOE_EXPORT size_t global_scale_workspace_bytes(const GlobalScaleParams& p);
 MOE_EXPORT void global_scale(const GlobalScaleParams& p, void* workspace, Stream stream);
 MOE_EXPORT void quantize(const QuantizeParams& p, Stream stream);
+MOE_EXPORT void quantize_search(const QuantizeParams& p, Stream stream);
 MOE_EXPORT void dequantize(const QuantizeParams& p, Stream stream);
 }  // namespace cuda
 

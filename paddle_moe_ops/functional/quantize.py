@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from paddle_moe_ops import _native
 from paddle_moe_ops._autograd import refuse_gradient, wants_gradient
-from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops._format import BLOCK_SIZE, require_method
 from paddle_moe_ops.functional._arguments import dtype_name, require_dtype, require_type
 
 
@@ -74,19 +74,26 @@ class NVFP4Tensor:
         return f"NVFP4Tensor(shape={self.shape}, place={self.codes.place})"
 
 
-def nvfp4_quantize(x: Tensor, *, global_scale: Tensor | float | None = None) -> NVFP4Tensor:
-    """Quantize `x` to the bytes that NVIDIA ModelOpt gives.
+def nvfp4_quantize(
+    x: Tensor, *, global_scale: Tensor | float | None = None, method: str = "nearest"
+) -> NVFP4Tensor:
+    """Quantize `x`, by default to the bytes that NVIDIA ModelOpt gives.
 
     Args:
         x: bfloat16, float16 or float32 `[..., N, K]`, with K a multiple of 16.
         global_scale: a positive number, or a tensor of them as in `NVFP4Tensor`, whose values
             cannot be checked without a sync. By default each matrix gets its largest
             magnitude over 2688, or 1 if it is all zeros.
+        method: how a block's scale is chosen. "nearest" is ModelOpt's rule. "search" also tries
+            the 2 scales below that one and the 6 above, and keeps the one with the least squared
+            error. Either gives the same bytes on the CPU and on a GPU.
     """
+    require_method(method)
     scale = global_scale
     if global_scale is None or isinstance(global_scale, numbers.Real):
         scale = _native.call("global_scale", {"x": x}, _given_scale(global_scale))[0]
-    codes, scales = _native.call("quantize", {"x": x, "global_scale": scale})
+    operator = "quantize_search" if method == "search" else "quantize"
+    codes, scales = _native.call(operator, {"x": x, "global_scale": scale})
     return NVFP4Tensor(codes, scales, scale)._made_from(x)
 
 

@@ -99,7 +99,7 @@ void repack(Operands& o, DType) {
     require(fetch(p.codes[part], blocks) == fetch(source.codes[part], blocks), "codes changed");
 }
 
-void quantize_weights(Operands& o, DType dtype) {
+void quantize_weights(Operands& o, DType dtype, bool search) {
   constexpr int kMatrices = 3, kRows = 5, kK = 48, kSize = kMatrices * kRows * kK;
   void* const x = o.values(dtype, kSize);
   const GlobalScaleParams scale{x, dtype, kMatrices, kRows * kK, 0, o.blank<float>(kMatrices)};
@@ -108,7 +108,7 @@ void quantize_weights(Operands& o, DType dtype) {
   p.x = x, p.dtype = dtype, p.global = {scale.scales, 0};
   p.matrices = kMatrices, p.rows = kRows, p.k = kK;
   p.codes = o.blank<BlockCodes>(p.blocks()), p.scales = o.blank<uint8_t>(p.blocks());
-  RUN(quantize, p);
+  search ? RUN(quantize_search, p) : RUN(quantize, p);
   p.x = o.output(dtype, kSize);
   RUN(dequantize, p);
   require_finite(p.x, dtype, kSize);
@@ -278,7 +278,8 @@ void run_dense(DType dtype) {
 }
 
 void run_others(DType dtype) {
-  run("quantizing weights", quantize_weights, dtype);
+  run("quantizing weights", quantize_weights, dtype, false);
+  run("quantizing weights by search", quantize_weights, dtype, true);
   run("quantizing activations", quantize_activations, dtype);
   for (const int experts : {36, 99, 201, 402, 1023}) run("routing", routing, dtype, 5, experts);
   run("add and round", elementwise, dtype);

@@ -260,11 +260,11 @@ def route_in_groups(p):
     )
 
 
-def quantize(p):
+def quantize(p, method="nearest", expected=reference_quantizer.quantize):
     return Case(
         (p.x(),),
-        lambda x: F.nvfp4_dequantize(F.nvfp4_quantize(x)),
-        lambda x: reference_quantizer.quantize(x).decode(),
+        lambda x: F.nvfp4_dequantize(F.nvfp4_quantize(x, method=method)),
+        lambda x: expected(x).decode(),
         "float32",
     )
 
@@ -353,6 +353,7 @@ OPERATORS = PACKED | {
     "route_weights": partial(route, result=1),
     "route_in_groups": route_in_groups,
     "quantize": quantize,
+    "quantize_search": partial(quantize, method="search", expected=reference_quantizer.search),
     "quantize_masked": quantize_masked,
     "add_and_round": add_and_round,
     "rope": rope,

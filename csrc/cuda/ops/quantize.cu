@@ -51,6 +51,14 @@ __global__ void quantize_kernel(QuantizeParams p) {
 }
 
 template <typename T>
+__global__ void search_kernel(QuantizeParams p) {
+  grid_stride(p.blocks(), [&](int64_t i) {
+    const Block<T> block = static_cast<const Block<T>*>(p.x)[i];
+    search_block(block.values, p.global_of(i), p.codes[i], p.scales[i]);
+  });
+}
+
+template <typename T>
 __global__ void dequantize_kernel(QuantizeParams p) {
   grid_stride(p.blocks(), [&](int64_t i) {
     Block<T> block;
@@ -80,6 +88,13 @@ void quantize(const QuantizeParams& p, Stream stream) {
   const Launcher on(stream);
   with_type(p.dtype, [&](auto type) {
     on.launch(quantize_kernel<decltype(type)>, on.blocks_for(p.blocks(), kThreads), kThreads, p);
+  });
+}
+
+void quantize_search(const QuantizeParams& p, Stream stream) {
+  const Launcher on(stream);
+  with_type(p.dtype, [&](auto type) {
+    on.launch(search_kernel<decltype(type)>, on.blocks_for(p.blocks(), kThreads), kThreads, p);
   });
 }
 
