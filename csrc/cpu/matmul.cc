@@ -6,51 +6,22 @@
 namespace moe::cpu {
 namespace {
 
-// Rows run fastest, so that a product is a sum of whole vectors.
-using DequantizedTile = float[kTileK][kTileN];
-
-MOE_VECTORIZED void dequantize(const packed::Tile& tile, DequantizedTile& weights) {
-  float values[16];
-  for (int code = 0; code < 16; ++code) values[code] = e2m1::decode(code);
-  for (int step = 0; step < kSteps; ++step) {
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const packed::Cell cell = packed::decode_cell(packed::load_words(tile, quad, step));
-      for (int row = 0; row < 4; ++row) {
-        const float scale = packed::scale_of(tile.scales[quad][step], row);
-        for (int i = 0; i < kBlockSize; ++i)
-          weights[step * kBlockSize + i][4 * quad + row] =
-              values[cell.codes[row] >> 4 * i & 15] * scale;
-      }
-    }
-  }
-}
-
-MOE_VECTORIZED void accumulate(const DequantizedTile& weights, const float* x, int k,
-                               TileSums& sums) {
-  constexpr int kRows = 64;  // whose sums fit the vector registers
-  for (int first = 0; first < kTileN; first += kRows) {
-    float part[kRows] = {};
-    for (int i = 0; i < k; ++i)
-      for (int row = 0; row < kRows; ++row) part[row] += x[i] * weights[i][first + row];
-    for (int row = 0; row < kRows; ++row) sums[first + row] += part[row];
-  }
-}
-
 std::vector<TileSums> multiply_nvfp4(const Weights& w, int64_t matrix, int n_tile,
                                      const std::vector<float>& inputs) {
-  const packed::Tile* tile = w.tiles + (matrix * w.n_tiles() + n_tile) * w.k_tiles();
-  std::vector<TileSums> sums(inputs.size() / w.k);
-  alignas(64) DequantizedTile weights;
-  for (int first = 0; first < w.k; first += kTileK) {
-    dequantize(*tile++, weights);
-    for (size_t i = 0; i < sums.size(); ++i)
-      accumulate(weights, &inputs[i * w.k + first], std::min(kTileK, w.k - first), sums[i]);
-  }
+  const packed::Tile* tiles = w.tiles + (matrix * w.n_tiles() + n_tile) * w.k_tiles();
+  const int64_t rows = inputs.size() / w.k;
+  std::vector<TileSums> sums(rows);
+  multiply({tiles, inputs.data(), rows, w.k, sums.data()});
   TileSums scales{};
   for (int row = 0; row < rows_in(w, n_tile); ++row)
     scales[row] = w.scales[row % 2].at(matrix, (n_tile * kTileN + row) >> w.gated);
-  for (TileSums& of_input : sums)
-    for (int row = 0; row < kTileN; ++row) of_input[row] *= scales[row];
+  for (TileSums& of_input : sums) {
+    const TileSums halves = of_input;
+    for (int i = 0; i < kTileN / 2; ++i) {
+      of_input[2 * i] = halves[i] * scales[2 * i];
+      of_input[2 * i + 1] = halves[kTileN / 2 + i] * scales[2 * i + 1];
+    }
+  }
   return sums;
 }
 

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <vector>
 
+#include "cpu/simd/isa.h"
 #include "formats/weights.h"
 #include "ops/groups.h"
 
@@ -13,8 +13,6 @@ namespace moe::cpu {
 
 constexpr int64_t kBatchFloats = 64
                                  << 20;  // of temporaries, for the rows that are worked on together
-
-using TileSums = std::array<float, kTileN>;
 
 inline int rows_in(const Weights& weights, int n_tile) {
   return std::min(kTileN, weights.rows() - n_tile * kTileN);

@@ -1,5 +1,6 @@
 // Reaches every kernel, for a sanitizer to watch. Sizes are tiny, and end inside a tile.
 // The argument "core" leaves out all but the GEMM core, and "full" adds one large case.
+// "nvfp4" runs only the case that covers the CPU's NVFP4 kernel.
 #include <cstdio>
 #include <set>
 
@@ -289,6 +290,11 @@ void run_others(DType dtype) {
   run("dispatch and combine", dispatch, dtype);
 }
 
+// The groups have every number of rows that the CPU's kernel takes at a time.
+void run_nvfp4(DType dtype) {
+  run("masked GEMM", product, dtype, kNvfp4, Groups::kMasked, {1, 2, 3, 4, 5, 13}, 13, 80);
+}
+
 void run_all(bool core_only, bool with_full_groups) {
   std::vector<DType> dtypes{DType::kBFloat16, DType::kFloat16};
   if (!kOnGpu) dtypes.push_back(DType::kFloat32);
@@ -319,5 +325,6 @@ void run_all(bool core_only, bool with_full_groups) {
 
 int main(int count, char** arguments) {
   const std::set<std::string> given(arguments + 1, arguments + count);
-  moe::test::run_all(given.count("core"), given.count("full"));
+  if (!moe::test::kOnGpu) moe::test::run_nvfp4(moe::DType::kFloat32);
+  if (!given.count("nvfp4")) moe::test::run_all(given.count("core"), given.count("full"));
 }

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from isas import CPU_ISAS
+
 from paddle_moe_ops._build import compiler
 from paddle_moe_ops._build.recipe import Recipe
 
@@ -15,3 +17,6 @@ def test_every_cpu_kernel_is_clean(tmp_path, monkeypatch):
     program = Recipe(commands, link=command).run(tmp_path)
     monkeypatch.setenv("PADDLE_MOE_OPS_NUM_THREADS", "3")
     compiler.run(program)  # raises with the report
+    for isa in CPU_ISAS[1:]:
+        monkeypatch.setenv("PADDLE_MOE_OPS_FORCE_ISA", isa)
+        compiler.run(program, "nvfp4")

@@ -1,0 +1,34 @@
+// The NVFP4 kernel, compiled once for each instruction set, and the choice among them.
+#pragma once
+
+#include <array>
+
+#include "formats/packed.h"
+
+namespace moe::cpu {
+
+struct alignas(64) TileSums : std::array<float, kTileN> {};
+
+// One n-tile of weights, without their global scales, times some rows of inputs.
+struct TileProduct {
+  const packed::Tile* tiles;  // [k-tiles]
+  const float* inputs;        // [rows, k]
+  int64_t rows;
+  int k;
+  TileSums* sums;  // [rows], zeros on entry. The even columns come first, and then the odd ones
+};
+
+namespace avx512 {
+void multiply(const TileProduct& p);
+}
+namespace avx2 {
+void multiply(const TileProduct& p);
+}
+namespace portable {
+void multiply(const TileProduct& p);
+}
+
+// With the widest vectors that this CPU has, or those that PADDLE_MOE_OPS_FORCE_ISA names.
+void multiply(const TileProduct& p);
+
+}  // namespace moe::cpu
