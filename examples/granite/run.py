@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     option = parser.add_argument
     option("--model", default=MODEL, help="the unquantized model's folder or hub id (%(default)s)")
     option("--quantized", type=Path, help="keep the NVFP4 checkpoint here, or reuse the one here")
+    option("--method", choices=("nearest", "search"), default="nearest", help="of quantizing")
     option("--prompt", default=PROMPT, help="what to ask (%(default)s)")
     option("--max-new-tokens", type=int, default=128, help="of the answer (%(default)s)")
     option("--text", type=Path, default=PROSE, help="a UTF-8 file to measure perplexity on")
@@ -95,7 +96,7 @@ def main(args: argparse.Namespace) -> None:
         folder = args.quantized or Path(scratch, "nvfp4")
         if not (folder / "config.json").exists():
             print(f"Quantizing {args.model} to {folder}")
-            quantize_checkpoint(args.model, folder, progress=True)
+            quantize_checkpoint(args.model, folder, progress=True, method=args.method)
         model = Granite(str(folder), QuantizedMoE)
 
     print(f"\n> {args.prompt}")

@@ -26,10 +26,10 @@ def _tensor(array: NDArray[Any]) -> Any:
     return paddle.to_tensor(for_paddle(array))
 
 
-def encode(values: NDArray[Any], global_scale: float) -> Matrices:
+def encode(values: NDArray[Any], global_scale: float, method: str) -> Matrices:
     from paddle_moe_ops import functional as F
 
-    q = F.nvfp4_quantize(_tensor(dense(values)), global_scale=global_scale)
+    q = F.nvfp4_quantize(_tensor(dense(values)), global_scale=global_scale, method=method)
     return Matrices(q.codes.numpy(), q.scales.numpy(), np.asarray(global_scale, np.float32))
 
 

@@ -24,6 +24,7 @@ def stack_of(
     share: range | None = None,
     *,
     row_scales: bool = False,
+    method: str = "nearest",
 ) -> Matrices:
     """One projection of the routed experts, then of the shared ones.
 
@@ -54,7 +55,7 @@ def stack_of(
     with ThreadPoolExecutor(_READERS) as pool:
         copies: list[Future[None]] = []
         for weight in weights:
-            whole = quantized(weight)
+            whole = quantized(weight, method)
             for offset in range(0, weight.shape[axis], width):
                 copies.append(pool.submit(place, whole, offset, len(copies)))
         for copy in copies:
@@ -97,7 +98,7 @@ def floats_of(weight: Stored) -> NDArray[Any]:
     return weight.values
 
 
-def quantized(weight: Stored) -> Matrices:
+def quantized(weight: Stored, method: str = "nearest") -> Matrices:
     if isinstance(weight.values, Matrices):
         return weight.values
-    return codec.encode(weight.values, codec.global_scale_for(weight))
+    return codec.encode(weight.values, codec.global_scale_for(weight), method)

@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from paddle_moe_ops import __version__
 from paddle_moe_ops._arrays import FLOAT_TYPES
-from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops._format import BLOCK_SIZE, require_method
 from paddle_moe_ops.checkpoint import codec
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.errors import CheckpointError, printable
@@ -68,13 +68,15 @@ def quantize_checkpoint(
     *,
     revision: str | None = None,
     progress: bool = False,
+    method: str = "nearest",
 ) -> dict[int, LayerReport]:
     """Quantize the routed and shared experts of `source`, a folder or Hugging Face id.
 
     Other tensors and files are copied. `destination` must be new or empty, and a failure leaves it
     so. Works a shard at a time, on Paddle's current device. `revision` is a hub id's branch, tag or
-    commit.
+    commit. `method` is that of `nvfp4_quantize`.
     """
+    require_method(method)
     checkpoint = Checkpoint(source, revision=revision)
     if checkpoint.is_quantized:
         raise CheckpointError(f"{checkpoint.folder.name} is quantized already")
@@ -90,7 +92,7 @@ def quantize_checkpoint(
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / file)
         with tqdm(total=len(checkpoint.shards), unit=" tensors", disable=not progress) as bar:
-            skipped = _write_shards(checkpoint, readers, reports, folder, bar)
+            skipped = _write_shards(checkpoint, readers, reports, method, folder, bar)
         _write_configs(checkpoint.config, skipped, folder)
     return reports
 
@@ -116,6 +118,7 @@ def _write_shards(
     checkpoint: Checkpoint,
     readers: dict[int, MoEReader],
     reports: dict[int, LayerReport],
+    method: str,
     folder: Path,
     bar: "tqdm[Any]",
 ) -> set[str]:
@@ -133,7 +136,7 @@ def _write_shards(
         tensors = {entry.name: entry.array() for entry in shards.unlisted(source)}
         for name in names:
             for job, report in jobs[name]:
-                tensors |= _run(job, report)
+                tensors |= _run(job, method, report)
             if not jobs[name]:
                 tensors[name] = shards.array(name)
             bar.update()
@@ -175,12 +178,12 @@ def _common_scale(*weights: Stored) -> Callable[[], float]:
     return cache(partial(codec.global_scale_for, *weights))
 
 
-def _run(job: _Job, report: LayerReport) -> dict[str, NDArray[Any]]:
+def _run(job: _Job, method: str, report: LayerReport) -> dict[str, NDArray[Any]]:
     scale, floats = job.global_scale(), np.asarray(job.source.values)
     if floats.ndim == 2:
-        codes, scales, _ = _encode(floats, scale, report)
+        codes, scales, _ = _encode(floats, scale, method, report)
     else:
-        experts = [_encode(matrix, scale, report) for matrix in floats]
+        experts = [_encode(matrix, scale, method, report) for matrix in floats]
         codes = np.stack([dense(expert.codes.T) for expert in experts])
         scales = np.stack([dense(expert.scales.T) for expert in experts])
     names = Names(job.name)
@@ -194,8 +197,8 @@ def _run(job: _Job, report: LayerReport) -> dict[str, NDArray[Any]]:
     return tensors
 
 
-def _encode(floats: NDArray[Any], scale: float, report: LayerReport) -> Matrices:
-    matrix, exact = codec.encode(floats, scale), floats.astype(np.float32)
+def _encode(floats: NDArray[Any], scale: float, method: str, report: LayerReport) -> Matrices:
+    matrix, exact = codec.encode(floats, scale, method), floats.astype(np.float32)
     report._squared_norm += _sum_of_squares(exact)
     report._squared_error += _sum_of_squares(codec.decode(matrix) - exact)
     return matrix

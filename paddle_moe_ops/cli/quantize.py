@@ -8,6 +8,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from paddle_moe_ops import _build
+from paddle_moe_ops._format import METHODS
 from paddle_moe_ops.checkpoint import quantize_checkpoint
 from paddle_moe_ops.cli.text import size
 
@@ -17,6 +18,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("destination", metavar="DST", help="a new or empty folder")
     parser.add_argument("--revision", help="a Hugging Face id's branch, tag or commit")
     parser.add_argument("--device", default="cpu", help="where to compute, such as gpu:0")
+    parser.add_argument(
+        "--method",
+        choices=METHODS,
+        default="nearest",
+        help="of choosing block scales: ModelOpt's nearest, or search, which is slower and closer",
+    )
 
 
 def run(options: Namespace) -> int:
@@ -33,7 +40,11 @@ def run(options: Namespace) -> int:
         if signal.getsignal(request) != signal.SIG_IGN:
             signal.signal(request, signal.default_int_handler)
     reports = quantize_checkpoint(
-        options.source, options.destination, revision=options.revision, progress=True
+        options.source,
+        options.destination,
+        revision=options.revision,
+        progress=True,
+        method=options.method,
     )
 
     print(f"{'layer':>5} {'before':>11} {'after':>11} {'error':>7}")

@@ -56,11 +56,12 @@ class NVFP4Linear(PackedLayer):
         precision: str = "w4a16",
         input_scale: float | None = None,
         batch_invariant: bool = False,
+        method: str = "nearest",
     ) -> "NVFP4Linear":
         """Quantize a `paddle.nn.Linear`, or a weight `[in, out]`, to the current device.
 
         The bias keeps its dtype. "w4a4" needs `input_scale`: the largest magnitude that the input
-        reaches, over 2688.
+        reaches, over 2688. `method` is that of `nvfp4_quantize`.
         """
         if is_w4a4(precision) != (input_scale is not None):
             raise ValueError("input_scale must be given for precision 'w4a4', and for no other")
@@ -77,7 +78,7 @@ class NVFP4Linear(PackedLayer):
             precision=precision,
             batch_invariant=batch_invariant,
         )
-        state = nvfp4_state(quantized(Stored("linear", weight.T)))
+        state = nvfp4_state(quantized(Stored("linear", weight.T), method))
         if bias is not None:
             state[BIAS] = floats.read("bias", bias, (outputs,))
         if input_scale is not None:
