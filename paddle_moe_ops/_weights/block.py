@@ -3,7 +3,15 @@
 from typing import NamedTuple
 
 from paddle_moe_ops._weights.sharding import Sharding
-from paddle_moe_ops._weights.submodules import Experts, Linear, Router, Submodule, ZeroRouter
+from paddle_moe_ops._weights.submodules import (
+    EXPERT_SCALES,
+    Experts,
+    Gain,
+    Linear,
+    Router,
+    Submodule,
+    ZeroRouter,
+)
 from paddle_moe_ops.checkpoint import MoEConfig
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 
@@ -21,6 +29,7 @@ class BlockSubmodules(NamedTuple):
     latent_out: Linear | None
     shared_experts: Experts | None
     experts: Experts
+    input_norm: Gain | None
 
     def named(self) -> dict[str, Submodule]:
         """Those that it has, in the order of the state dict."""
@@ -68,8 +77,10 @@ def submodules_of(c: MoEConfig, sharding: Sharding, w4a4: bool) -> BlockSubmodul
         latent_out = linear(second, c.latent_size, hidden)
 
     vectors = {"bias": c.router_bias, "e_score_correction_bias": c.correction_bias}
+    vectors[EXPERT_SCALES] = c.expert_scales
     router = Router("gate.", c.num_experts, hidden, tuple(filter(vectors.get, vectors)))
     gate = Router("shared_expert_gate.", 1, hidden) if c.shared_gate else None
     if shared and shared.quantized and not gate:
         gate = ZeroRouter("shared_expert_gate.", 1, hidden)
-    return BlockSubmodules(router, gate, latent_in, latent_out, shared, experts)
+    norm = None if c.input_norm_eps is None else Gain("input_norm.", 1, hidden)
+    return BlockSubmodules(router, gate, latent_in, latent_out, shared, experts, norm)

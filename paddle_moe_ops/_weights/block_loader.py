@@ -19,7 +19,7 @@ from paddle_moe_ops._weights.entries import (
 from paddle_moe_ops._weights.float_block import FloatBlock
 from paddle_moe_ops._weights.sharding import Sharding
 from paddle_moe_ops._weights.store import WeightStore
-from paddle_moe_ops._weights.submodules import Experts, Linear
+from paddle_moe_ops._weights.submodules import EXPERT_SCALES, Experts, Linear
 from paddle_moe_ops.checkpoint import CheckpointError
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.load import float_stack_of, floats_of, quantized, stack_of
@@ -54,6 +54,8 @@ class BlockLoader:
                 put(linear.prefix, self._latent(linear, index))
         if block.shared_gate and (weight := self._source.shared_gate()) is not None:
             put(block.shared_gate.prefix, {WEIGHT: weight})
+        if block.input_norm and (gain := self._source.input_norm()) is not None:
+            put(block.input_norm.prefix, {WEIGHT: gain})
         put(block.router.prefix, self._router())
 
     def fill_experts(self, store: WeightStore) -> None:
@@ -66,6 +68,7 @@ class BlockLoader:
             WEIGHT: self._source.router(),
             BIAS: self._source.router_bias(),
             "e_score_correction_bias": self._source.correction_bias(),
+            EXPERT_SCALES: self._source.expert_scales(),
         }
         return {name: array for name, array in entries.items() if array is not None}
 

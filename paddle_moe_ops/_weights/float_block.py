@@ -77,6 +77,10 @@ class FloatBlock:
             "router_bias": False,
             "expert_biases": False,
             "latent_size": None,
+            "input_norm_eps": None,
+            "expert_scales": False,
+            "num_image_experts": 0,
+            "image_intermediate_size": None,
         }
 
     def router(self) -> NDArray[Any]:
@@ -89,6 +93,12 @@ class FloatBlock:
         return self._bias
 
     def router_bias(self) -> None:
+        return None
+
+    def input_norm(self) -> None:
+        return None
+
+    def expert_scales(self) -> None:
         return None
 
     def biases(self, role: Role) -> None:

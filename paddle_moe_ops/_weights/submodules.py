@@ -32,6 +32,8 @@ from paddle_moe_ops.functional.elementwise import round_activations
 from paddle_moe_ops.functional.route import TopK, run_router
 from paddle_moe_ops.functional.unquantized import FloatExperts, float_linear, float_moe
 
+EXPERT_SCALES = "per_expert_scale"  # a vector of a router
+
 Tensors = dict[str, Tensor]  # by key
 Read = Callable[[str], NDArray[Any]]  # an entry's value, by key
 Change = Callable[[Tensor], Tensor]
@@ -134,6 +136,13 @@ class ZeroRouter(Router):
 
     def locate(self, weights: Tensors) -> Locations:
         return {}
+
+
+class Gain(Router):
+    """The float32 vector of a norm."""
+
+    def entries(self) -> dict[str, Entry]:
+        return {self.prefix + WEIGHT: Entry((self.hidden,), np.float32, default=1)}
 
 
 class LinearWeights(NamedTuple):

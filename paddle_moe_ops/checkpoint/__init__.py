@@ -7,6 +7,7 @@ from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.moe_config import MoEConfig
 from paddle_moe_ops.checkpoint.quantize import LayerReport, quantize_checkpoint
+from paddle_moe_ops.checkpoint.registry import register_family
 
 __all__ = [
     "Checkpoint",
@@ -14,4 +15,5 @@ __all__ = [
     "LayerReport",
     "MoEConfig",
     "quantize_checkpoint",
+    "register_family",
 ]

@@ -1,22 +1,16 @@
 """A Hugging Face folder that holds an MoE model."""
 
 import os
-import re
-from collections import defaultdict
-from typing import NamedTuple
 
-from paddle_moe_ops.checkpoint.config import architecture_of
-from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.blocks import Block, find_blocks
+from paddle_moe_ops.checkpoint.by_layer import count_layers
+from paddle_moe_ops.checkpoint.config import architecture_of, family_of, language_model
+from paddle_moe_ops.checkpoint.errors import CheckpointError, two_readings
 from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.formats import Format
 from paddle_moe_ops.checkpoint.shards import Shards
 
-
-class Block(NamedTuple):
-    """The feed-forward block of a layer."""
-
-    name: str
-    tensors: list[str]  # their names after the block's
+_SIGNS_OF_QUANTIZING = ("weight_scale", "_packed", "weight_scale_2", "proj_scale_2", "global_scale")
 
 
 class Checkpoint:
@@ -27,6 +21,7 @@ class Checkpoint:
 
     Attributes:
         config: the content of config.json.
+        architecture: the family, and the settings of the first MoE layer.
         is_quantized: whether any weight is quantized. If so, float weights stay floats.
     """
 
@@ -35,47 +30,40 @@ class Checkpoint:
     ) -> None:
         self.folder = Folder(folder_or_hub_id, revision)
         self.config = self.folder.read_json("config.json")
-        self.architecture = architecture_of(self.config)
+        _, family = family_of(self.config)
         self.format = Format(self.folder, self.config)
         self.shards = Shards(self.folder)
         self.is_quantized = self.format.name is not None or any(
-            name.endswith("weight_scale") for name in self.shards
+            name.endswith(_SIGNS_OF_QUANTIZING) for name in self.shards
         )
-        self._blocks = self._find_blocks()
+        self._blocks = find_blocks(self.shards, family, count_layers(language_model(self.config)))
+        first = min(self.moe_layers() + self.draft_layers(), default=0)
+        self.architecture = architecture_of(self.config, first)
 
     def moe_layers(self) -> list[int]:
-        return sorted(layer for layer, block in self._blocks.items() if self._is_moe(block))
+        """The numbers of the MoE layers in the model's own list of layers."""
+        return self._layers(drafts=False)
+
+    def draft_layers(self) -> list[int]:
+        """Those of the MoE layers under a prefix such as `mtp.`, which follow the model's last."""
+        return self._layers(drafts=True)
+
+    def _layers(self, drafts: bool) -> list[int]:
+        blocks = ((layer, rivals[0]) for layer, rivals in self._blocks.items())
+        return sorted(layer for layer, block in blocks if block.is_moe and block.is_draft == drafts)
 
     def _moe_block(self, layer: int) -> Block:
-        block = self._blocks.get(layer)
-        if block and self._is_moe(block):
-            return block
+        blocks = self._blocks.get(layer, [])
+        if blocks and blocks[0].is_moe:
+            if len(blocks) > 1:
+                raise two_readings(f"layer {layer}", blocks[0].name, blocks[1].name)
+            return blocks[0]
         known = f"the MoE layers are {describe_layers(self.moe_layers())}"
-        if block and any(name.startswith("down_proj.") for name in block.tensors):
+        if drafts := self.draft_layers():
+            known += f", and the draft layers {describe_layers(drafts)}"
+        if any(name.startswith("down_proj.") for block in blocks for name in block.tensors):
             raise CheckpointError(f"layer {layer} of {self.folder.name} is a dense MLP; {known}")
         raise CheckpointError(f"{self.folder.name} has no MoE in layer {layer}; {known}")
-
-    def _find_blocks(self) -> dict[int, Block]:
-        family = self.architecture.family
-        prefixes = "|".join(map(re.escape, family.prefixes))
-        pattern = re.compile(rf"((?:{prefixes})\.(\d{{1,9}})\.{family.block})\.(.+)", re.DOTALL)
-        tensors = defaultdict(list)
-        for match in filter(None, map(pattern.fullmatch, self.shards)):
-            tensors[int(match[2]), match[1]].append(match[3])
-        blocks: dict[int, Block] = {}
-        for (layer, name), names in tensors.items():
-            if layer in blocks:
-                raise CheckpointError(
-                    f"{self.folder.name} has both {blocks[layer].name} and {name}"
-                )
-            blocks[layer] = Block(name, names)
-        return blocks
-
-    def _is_moe(self, block: Block) -> bool:
-        # Any one MoE tensor counts, so that a block that lacks others is reported as damaged.
-        family = self.architecture.family
-        parts = (family.router, family.stacks.gate_up, family.stacks.down, "experts.")
-        return any(name.startswith(parts) for name in block.tensors)
 
 
 def as_checkpoint(source: str | os.PathLike[str] | Checkpoint, revision: str | None) -> Checkpoint:

@@ -4,10 +4,18 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops.checkpoint.by_layer import (
+    EXPERT_COUNT,
+    EXPERT_WIDTH,
+    TOP_K,
+    overridden,
+    own_settings,
+)
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.families import ACTIVATIONS, FAMILIES, Family
 from paddle_moe_ops.checkpoint.moe_config import MoEConfig
-from paddle_moe_ops.checkpoint.settings import require_agreement
+from paddle_moe_ops.checkpoint.registry import find_family
+from paddle_moe_ops.checkpoint.settings import MEANINGS, require_agreement
 
 T = TypeVar("T", int, float, bool, str)
 
@@ -32,18 +40,50 @@ def section(value: object, name: str) -> dict[str, Any]:
 def language_model(config: dict[str, Any]) -> dict[str, Any]:
     """The settings of a multimodal model's text part, or else all of them."""
     outer = section(config, "config.json")
-    return outer | section(outer.get("text_config"), "text_config of config.json")
+    key = "llm_config" if outer.get("text_config") is None else "text_config"
+    inner = section(outer.get(key), f"{key} of config.json")
+    return (
+        outer | inner | ({} if inner.get("model_type") else {"model_type": outer.get("model_type")})
+    )
 
 
-def architecture_of(config: dict[str, Any]) -> Architecture:
-    given = language_model(config)
-    named = _value(given, str, "model_type")
-    model_type = named.lower().removesuffix("_text")
-    if model_type not in FAMILIES:
+def family_of(config: dict[str, Any]) -> tuple[str, Family]:
+    named = _value(language_model(config), str, "model_type")
+    if (model_type := find_family(named)) is None:
         raise CheckpointError(
-            f"model_type {named!r} is not supported; these are: {', '.join(FAMILIES)}"
+            f"model_type {named!r} is not supported; these are: {', '.join(FAMILIES)}. "
+            "paddle_moe_ops.checkpoint.register_family adds another"
         )
-    family = FAMILIES[model_type]
+    return model_type, FAMILIES[model_type]
+
+
+def architecture_of(
+    config: dict[str, Any], layer: int = 0, *, num_experts: int | None = None
+) -> Architecture:
+    """That of layer number `layer`. `num_experts` stands in for the config's number."""
+    model_type, family = family_of(config)
+    given = language_model(config)
+    for usual, own in family.keys.items():
+        spellings = {usual: own.lower(), f"{usual}_per_layer": f"{own.lower()}_per_layer"}
+        given = overridden(given, {k: given.pop(v) for k, v in spellings.items() if v in given})
+    # With image experts, a list has a size for the text experts and one for those.
+    sizes = () if family.image_experts else (*EXPERT_COUNT, *EXPERT_WIDTH, "intermediate_size")
+    keys = {*MEANINGS, *sizes, *family.defaults, *family.assumed}
+    keys |= {family.shared.size_key} if family.shared else set()
+    settings, places = own_settings(given, layer, keys)
+    # What is left of a list says nothing of this layer.
+    given = {k: v for k, v in given.items() if not (k in keys and isinstance(v, list | dict))}
+    given = overridden(given, settings | ({EXPERT_COUNT[0]: num_experts} if num_experts else {}))
+    try:
+        return _architecture(model_type, family, given)
+    except CheckpointError as error:
+        if not places:
+            raise
+        listed = ", ".join(places.values())
+        raise CheckpointError(f"{error} (layer {layer} takes {listed})") from error
+
+
+def _architecture(model_type: str, family: Family, given: dict[str, Any]) -> Architecture:
     if family.bias_switch and given.get(family.bias_switch) is False:
         family = replace(family, correction_bias=None)
     config = {"hidden_act": "silu"} | family.defaults | given
@@ -54,38 +94,43 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
             return otherwise
         return _value(config, type(otherwise), key)
 
-    intermediate = _width(config, "moe_intermediate_size", "intermediate_size")
+    images = _split_off_images(config) if family.image_experts else None
+    intermediate = _width(config, *EXPERT_WIDTH, "intermediate_size")
     shared_width = 0
-    if family.shared:
-        key = family.shared.size_key
-        shared_width = (
-            _width(config, key) if key.endswith("size") else optional(key, 0) * intermediate
-        )
-    activation, limit = _clamped(config, family.activation or _activation(config))
+    if family.shared and not (key := family.shared.size_key).endswith("experts"):
+        shared_width = _width(config, key)
+    elif family.shared and config.get(key) is not None:
+        shared_width = _value(config, int, key) * intermediate
+    activation, limit = _clamped(config, family.activation or _activation(config, family))
     reads_norm = "norm_topk_prob" in family.defaults
     is_latent = "moe_latent_size" in family.defaults and config["moe_latent_size"] is not None
+    has_groups = optional("topk_method", "").lower() != "greedy"
+    n_group, topk_group = (optional(k, 1) if has_groups else 1 for k in ("n_group", "topk_group"))
     moe = MoEConfig(
         hidden_size=_width(config, "hidden_size"),
         intermediate_size=intermediate,
-        num_experts=_value(
-            config, int, "n_routed_experts", "moe_num_experts", "num_experts", "num_local_experts"
-        ),
-        top_k=_value(config, int, "num_experts_per_tok", "moe_k"),
+        num_experts=_value(config, int, *EXPERT_COUNT),
+        top_k=_value(config, int, *TOP_K),
         num_shared_experts=-(-shared_width // intermediate),
         activation=activation,
         limit=limit,
         scoring=family.scoring,
         correction_bias=family.correction_bias is not None,
-        n_group=optional("n_group", 1),
-        topk_group=optional("topk_group", 1),
+        n_group=n_group,
+        topk_group=topk_group,
         renormalize=optional("norm_topk_prob", False) if reads_norm else family.renormalize,
         routed_scaling_factor=optional("routed_scaling_factor", 1.0),
-        shared_gate=bool(family.shared and family.shared.gate),
+        shared_gate=bool(shared_width and family.shared and family.shared.gate),
         gated="gate" in family.projections,
         expert_biases=family.expert_biases,
         latent_size=_width(config, "moe_latent_size") if is_latent else None,
         router_bias=family.router_bias is not None,
         weigh_inputs=family.weighs_input,
+        groups_by_best=family.groups_by_best and topk_group < n_group,
+        input_norm_eps=optional("rms_norm_eps", 1e-6) if family.input_norm else None,
+        expert_scales=family.expert_scales is not None,
+        num_image_experts=_value(images, int, *EXPERT_COUNT) if images else 0,
+        image_intermediate_size=_width(images, *EXPERT_WIDTH) if images else None,
     )
     # Null stands for "none", but some read it as "the default". Refuse it where the two differ.
     is_ambiguous = {
@@ -93,11 +138,22 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
         "topk_group": moe.n_group > 1,
     }
     for key in filter(is_ambiguous.get, is_ambiguous):
-        if config[key] is None:
+        if config.get(key) is None:
             raise CheckpointError(f"config.json has {key} = null: give the model's number")
     _require_routable(moe)
+    if images:
+        _require_routable(moe.of_images())
     require_agreement(given, model_type, family, moe)
     return Architecture(model_type, family, moe, shared_width)
+
+
+def _split_off_images(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the sizes of the image experts, and leaves those of the text experts in `config`."""
+    images = {key: config.get(key) for key in (*EXPERT_COUNT, *EXPERT_WIDTH)}
+    for key, pair in images.items():
+        if isinstance(pair, list) and len(pair) == 2:
+            config[key], images[key] = pair
+    return images
 
 
 def is_hash_layer(config: dict[str, Any], layer: int) -> bool:
@@ -125,18 +181,19 @@ def _value(config: dict[str, Any], kind: type[T], *spellings: str) -> T:
 def _width(config: dict[str, Any], *spellings: str) -> int:
     width = _value(config, int, *spellings)
     if width == 0 or width % BLOCK_SIZE:
+        key = next(key for key in spellings if config.get(key) is not None)
         raise CheckpointError(
-            f"config.json has {' or '.join(spellings)} = {width}, "
-            f"but NVFP4 needs a positive multiple of {BLOCK_SIZE}"
+            f"config.json has {key} = {width}, but NVFP4 needs a positive multiple of {BLOCK_SIZE}"
         )
     return width
 
 
-def _activation(config: dict[str, Any]) -> str:
-    name = _value(config, str, "hidden_act").lower()
+def _activation(config: dict[str, Any], family: Family) -> str:
+    key = "hidden_activation" if "hidden_activation" in family.defaults else "hidden_act"
+    name = _value(config, str, key).lower()
     if name not in ACTIVATIONS:
         raise CheckpointError(
-            f"config.json has hidden_act = {name!r}; these are supported: {', '.join(ACTIVATIONS)}"
+            f"config.json has {key} = {name!r}; these are supported: {', '.join(ACTIVATIONS)}"
         )
     return ACTIVATIONS[name]
 

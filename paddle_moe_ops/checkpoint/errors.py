@@ -9,3 +9,11 @@ class CheckpointError(ValueError):
     def __init__(self, *messages: object) -> None:
         # The names come from a stranger's files, and the message goes to a terminal or a log.
         super().__init__(*(printable(m) if isinstance(m, str) else m for m in messages))
+
+
+def two_readings(what: str, first: str, second: str) -> CheckpointError:
+    """For two tensors or modules that each could be `what`."""
+    return CheckpointError(
+        f"the checkpoint has both {first} and {second}, and either could be {what}: "
+        "remove the stale one"
+    )

@@ -1,4 +1,4 @@
-"""The model families: how each routes, and names the tensors of an MoE block."""
+"""The model families: what each one's MoE block computes, and its own names for the tensors."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -15,32 +15,21 @@ ACTIVATIONS = {
     "relu2": "relu2",
 }
 
-# What stands before a layer's number, alone or inside a multimodal model.
-LAYER_PREFIXES = (
-    "model.layers",
-    "model.language_model.layers",
-    "language_model.model.layers",
-    "backbone.layers",
-)
-
 
 class Stacks(NamedTuple):
-    """The two tensors of a file that stores all the experts together.
-
-    The layout is listed for each family, since shapes cannot tell it: gpt-oss has H = I.
-    """
+    """The family's own way to store all the experts in two tensors. Any other is read too."""
 
     gate_up: str = "experts.gate_up_proj"
     down: str = "experts.down_proj"
     transposed: bool = False  # [E, K, N]. ModelOpt leaves these stacked, and splits the others
-    interleaved: bool = False  # gate and up alternate; otherwise gate is the first half
+    interleaved: bool = False  # wherever gate and up are fused, their rows alternate
 
 
 class Shared(NamedTuple):
     """The MLP that every token visits."""
 
     module: str
-    size_key: str  # of config.json: a width if it ends in "size", else a number of experts
+    size_key: str  # of config.json: a number of experts if it ends in "experts", else a width
     gate: str | None = None  # [1, H]: the MLP's output is multiplied by sigmoid(x . gate)
 
 
@@ -49,7 +38,7 @@ class Family:
     scoring: str
     defaults: dict[str, Any] = field(default_factory=dict)  # of the optional keys that it reads
     assumed: dict[str, Any] = field(default_factory=dict)  # keys that may have no other value
-    prefixes: tuple[str, ...] = LAYER_PREFIXES
+    keys: dict[str, str] = field(default_factory=dict)  # its own spelling, for any usual key
     block: str = "mlp"
     router: str = "gate.weight"
     router_bias: str | None = None  # added to the logits
@@ -63,6 +52,11 @@ class Family:
     expert_biases: bool = False
     activation: str | None = None  # if set, config.json's hidden_act does not choose it
     shared: Shared | None = None
+    groups_by_best: bool = False  # a group's rank is its best score, not the sum of its best two
+    input_norm: str | None = None  # [H]: the block takes the RMS norm of its input, with this gain
+    router_scale: str | None = None  # [H]: the gain for the router instead, times sqrt(H)
+    expert_scales: str | None = None  # [E]: a factor for each expert's routing weight
+    image_experts: bool = False  # image tokens have a router and routed experts of their own
 
 
 def _grouped(n_group: int, topk_group: int, routed_scaling_factor: float) -> Family:
@@ -85,23 +79,56 @@ def _grouped(n_group: int, topk_group: int, routed_scaling_factor: float) -> Fam
 _QWEN_SHARED = Shared(
     "shared_expert", "shared_expert_intermediate_size", gate="shared_expert_gate.weight"
 )
-_MIXTRAL = Family(
-    "softmax", block="block_sparse_moe", projections={"gate": "w1", "up": "w3", "down": "w2"}
+_MIXTRAL = Family("softmax", projections={"gate": "w1", "up": "w3", "down": "w2"})
+
+_MINIMAX = replace(
+    _MIXTRAL,
+    scoring="sigmoid",
+    correction_bias="e_score_correction_bias",
+    bias_switch="use_routing_bias",
+)
+_ERNIE = Family(
+    "softmax",
+    {"moe_num_shared_experts": 2},
+    correction_bias="moe_statics.e_score_correction_bias",
+    bias_switch="moe_use_aux_free",
+    shared=Shared("shared_experts", "moe_num_shared_experts"),
 )
 
+# Other names of the families below.
+ALIASES = {
+    "ernie4_5_moe_vl": "ernie4_5_vl_moe",
+    "minimax_m3_vl": "minimax_m3",
+    "nemotron_h_omni": "nemotron_h",
+    "nemotron_h_puzzle": "nemotron_h",
+}
 # By the model_type of the language model.
 FAMILIES = {
     "qwen2_moe": Family("softmax", {"norm_topk_prob": False}, shared=_QWEN_SHARED),
     "qwen3_moe": Family("softmax", {"norm_topk_prob": False}),
     "qwen3_5_moe": Family("softmax", shared=_QWEN_SHARED),
+    "qwen3_next": Family("softmax", {"norm_topk_prob": True}, shared=_QWEN_SHARED),
+    "qwen3_vl_moe": Family("softmax"),
+    "olmoe": Family("softmax", {"norm_topk_prob": False}),
+    "deepseek_v2": Family(
+        "softmax",
+        {
+            "topk_method": "greedy",
+            "n_group": None,
+            "topk_group": None,
+            "routed_scaling_factor": 1.0,
+            "n_shared_experts": 2,
+        },
+        renormalize=False,
+        groups_by_best=True,
+        shared=Shared("shared_experts", "n_shared_experts"),
+    ),
     "deepseek_v3": _grouped(8, 4, 2.5),
     "deepseek_v32": _grouped(8, 4, 2.5),
     "deepseek_v4": Family(
         "sqrtsoftplus",
         {"routed_scaling_factor": 1.5, "n_shared_experts": 1, "swiglu_limit": 10.0},
         {"topk_method": "noaux_tc"},
-        prefixes=("layers", *LAYER_PREFIXES),
-        block="ffn",
         correction_bias="gate.bias",
         hash_table="gate.tid2eid",
         projections=_MIXTRAL.projections,
@@ -109,35 +136,39 @@ FAMILIES = {
     ),
     "kimi_k2": _grouped(8, 4, 2.5),
     "glm4_moe": _grouped(1, 1, 1.0),
+    "glm4_moe_lite": _grouped(1, 1, 1.8),
     "glm_moe_dsa": _grouped(1, 1, 2.5),
-    "ernie4_5_moe": Family(
-        "softmax",
-        {"moe_num_shared_experts": 2},
-        correction_bias="moe_statics.e_score_correction_bias",
-        bias_switch="moe_use_aux_free",
-        shared=Shared("shared_experts", "moe_num_shared_experts"),
-    ),
+    "mistral4": replace(_grouped(1, 1, 1.0), scoring="softmax", assumed={}, correction_bias=None),
+    "ernie4_5_moe": _ERNIE,
+    "ernie4_5_vl_moe": replace(_ERNIE, image_experts=True),
     "mixtral": _MIXTRAL,
-    "minimax_m2": replace(
-        _MIXTRAL,
-        scoring="sigmoid",
-        correction_bias="e_score_correction_bias",
-        bias_switch="use_routing_bias",
+    "minimax_m2": _MINIMAX,
+    "minimax_m3": replace(
+        _MINIMAX,
+        defaults={"routed_scaling_factor": 2.0},
+        activation="swigluoai",
+        shared=Shared("shared_experts", "shared_intermediate_size"),
     ),
     "granitemoe": Family(
         "softmax",
-        block="block_sparse_moe",
         router="router.layer.weight",
         stacks=Stacks("input_linear.weight", "output_linear.weight"),
     ),
     "nemotron_h": replace(
         _grouped(1, 1, 1.0),
         defaults=_grouped(1, 1, 1.0).defaults | {"moe_latent_size": None},
-        block="mixer",
         projections={"up": "up_proj", "down": "down_proj"},
         stacks=Stacks("experts.up_proj"),
         activation="relu2",
         shared=Shared("shared_experts", "moe_shared_expert_intermediate_size"),
+    ),
+    "gemma4": Family(
+        "softmax",
+        {"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6},
+        router="router.proj.weight",
+        input_norm="pre_feedforward_layernorm_2.weight",
+        router_scale="router.scale",
+        expert_scales="router.per_expert_scale",
     ),
     "gpt_oss": Family(
         "softmax",
@@ -149,7 +180,6 @@ FAMILIES = {
     ),
     "llama4": Family(
         "sigmoid",
-        block="feed_forward",
         router="router.weight",
         renormalize=False,
         weighs_input=True,

@@ -19,6 +19,11 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def is_hub_id(source: str | os.PathLike[str]) -> bool:
+    """Whether it has the form of one. A folder of that name still comes first."""
+    return isinstance(source, str) and bool(_HUB_ID.fullmatch(source))
+
+
 def is_lfs_pointer(path: Path) -> bool:
     with path.open("rb") as file:
         return bool(_LFS_POINTER.match(file.read(1024)))
@@ -47,8 +52,7 @@ class Folder:
         self._is_local = self._root.is_dir()
         if self._root.is_file():
             raise CheckpointError(f"{self.name} is a file: give the folder that holds config.json")
-        may_be_id = isinstance(folder_or_hub_id, str) and _HUB_ID.fullmatch(self.name)
-        if not (self._is_local or may_be_id):
+        if not (self._is_local or is_hub_id(folder_or_hub_id)):
             raise CheckpointError(f"{self.name} is neither a folder nor a Hugging Face id")
         self.commit: str | None = None
         if not self._is_local:

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from typing import Any
 
 from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops._mxfp4 import MX_BLOCK_SIZE
 from paddle_moe_ops.checkpoint.config import language_model, section
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
@@ -15,7 +16,12 @@ from paddle_moe_ops.checkpoint.folder import Folder
 QUANT_CONFIG = "hf_quant_config.json"
 # Matched whole, not as prefixes: NVFP4_AWQ has tensors of the same shapes, with another meaning.
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
-_DECODED = ("FP8", "MXFP8")  # allowed for every module but the routed experts
+_DECODED = ("FP8", "MXFP8", "FP8_PB_WO", "FP8_BLOCK_SCALES", "FP8_PER_CHANNEL_PER_TOKEN")
+# By data_type. Its other 4-bit floats have block scales of another type under the same names.
+_AUTO_ROUND_FORMATS = {
+    **dict.fromkeys(("nv_fp", "nv_fp4", "nv_fp4_with_static_gs"), ("NVFP4", BLOCK_SIZE)),
+    **dict.fromkeys(("mx_fp", "mx_fp4", "mx_fp_rceil", "mx_fp4_rceil"), ("MXFP4", MX_BLOCK_SIZE)),
+}
 _COMPRESSED_FORMATS = {"nvfp4-pack-quantized": "NVFP4", "mxfp4-pack-quantized": "MXFP4"}
 _READABLE = "only NVFP4, MXFP4 and unquantized weights can be read"
 
@@ -48,6 +54,8 @@ class Format:
             self.name = None
         elif method.lower().replace("_", "-") == "compressed-tensors":
             self.name = self._compressed_tensors(settings)
+        elif method.lower().replace("_", "-").endswith("auto-round"):
+            self.name = self._auto_round(settings)
         elif method.lower().startswith("modelopt") or "moe_quant_algo" in settings:
             self.name = self._modelopt(settings)
         elif method.lower() == "mxfp4" or (method.lower() == "fp8" and has_fp4_experts):
@@ -64,8 +72,7 @@ class Format:
         for dotted in self._sorted[first:end]:
             module = dotted[:-1]
             settings = section(self._modules[module], f"the entry of {module}")
-            is_routed = dotted.startswith(f"{prefix}experts.")
-            if is_routed or str(settings.get("quant_algo")).upper() not in _DECODED:
+            if str(settings.get("quant_algo")).upper() not in _DECODED:
                 _require_algorithm(module, settings)
 
     def _modelopt(self, settings: dict[str, Any]) -> str:
@@ -83,6 +90,23 @@ class Format:
             _require_algorithm(self._source, settings | {"quant_algo": algorithm})
         return f"ModelOpt {algorithm}"
 
+    def _auto_round(self, settings: dict[str, Any]) -> str:
+        data_type, bits = str(settings.get("data_type")).lower(), settings.get("bits", 4)
+        name, group_size = _AUTO_ROUND_FORMATS.get(data_type, (None, None))
+        if name is None or bits != 4 or settings.get("group_size", group_size) != group_size:
+            raise CheckpointError(
+                f"{self._source} is quantized by AutoRound as {data_type}, with {bits!r} bits in "
+                f"groups of {settings.get('group_size')!r}; {_READABLE}"
+            )
+        for key in filter(settings.get, ("rotation_config", "hadamard_config", "transform_config")):
+            raise self._rotation(key)
+        return f"AutoRound {name}"
+
+    def _rotation(self, key: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._source} rotates activations ({key}), which is not supported"
+        )
+
     def _compressed_tensors(self, settings: dict[str, Any]) -> str:
         groups = section(settings.get("config_groups"), f"config_groups of {self._source}")
         formats = {
@@ -95,9 +119,7 @@ class Format:
             raise CheckpointError(f"{self._source} is compressed-tensors' {found}; {_READABLE}")
         # Only the config shows a rotation: its tensor is stored once, perhaps in another layer.
         if _applies_at_run_time(settings.get("transform_config")):
-            raise CheckpointError(
-                f"{self._source} rotates activations (transform_config), which is not supported"
-            )
+            raise self._rotation("transform_config")
         return f"compressed-tensors {' and '.join(readable)}"
 
 

@@ -1,43 +1,102 @@
 """Decoding the FP8 matrices that a mixed-precision checkpoint has beside its NVFP4 ones."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import LARGEST_PLAUSIBLE, Names, inverted_scale
-from paddle_moe_ops.checkpoint.shards import Shards
+from paddle_moe_ops.checkpoint.matrices import LARGEST_PLAUSIBLE, inverted_scale
+from paddle_moe_ops.checkpoint.names import Location, Names
+from paddle_moe_ops.checkpoint.shards import FLOATS, Shards, largest_magnitude
 
 _BLOCK = 128  # of block-wise FP8, the only scheme whose last block may be partial
 
 
 def decode(shards: Shards, weight: str) -> NDArray[np.float32]:
+    """`decode_at`, for a weight that is one matrix."""
+    return decode_at(shards, Location(weight, shards.entry(weight).shape))
+
+
+def decode_at(shards: Shards, location: Location) -> NDArray[np.float32]:
     """Each element times its scale, in float32, for the caller to round to the type that it keeps.
 
     There is a scale for the matrix, for each row or for each block. MXFP8's are powers of two.
     """
-    shape = shards.entry(weight).shape
-    values = shards.read(weight, ("F8_E4M3",), shape).astype(np.float32)
-    # Despite its name, weight_scale_inv multiplies too.
-    spellings = f"{weight}_scale_inv", f"{weight}_scale", Names(weight).short_scale
-    name = next((name for name in spellings if name in shards), spellings[1])
-    stored = shards.entry(name)
-    are_exponents = stored.dtype in ("U8", "F8_E8M0")  # which no producer stores as divisors
-    if are_exponents:
-        scales = stored.data.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
-    else:
-        scales = shards.read_float32(name, stored.shape)
-    scales = scales.reshape(stored.shape[0] if stored.shape else 1, -1)
-    for axis, (size, count) in enumerate(zip(shape, scales.shape, strict=True)):
-        block = _BLOCK if count == -(-size // _BLOCK) else size // count
-        if block != _BLOCK and size % count:
-            raise CheckpointError(
-                f"{name} has shape {list(stored.shape)}, which does not tile {list(shape)}"
-            )
-        if count > 1:
-            scales = scales.take(np.arange(size) // block, axis)
-    values *= scales
+    weight, (*stack, n, k) = location.weight, location.shape
+    names = Names(weight, shards)
+    if names.multiplier in shards or names.divisor in shards:
+        raise CheckpointError(f"{weight} is FP8, yet has a global scale, as packed NVFP4 does")
+    codes = shards.read(
+        weight, ("F8_E4M3",), (*stack, *((k, n) if location.transposed else (n, k)))
+    )
+    codes = codes[location.expert] if stack else codes
+    values = (codes.T if location.transposed else codes)[location.rows].astype(np.float32)
+
+    name = names.fp8_scales
+    are_exponents = shards.dtype(name) in ("U8", "F8_E8M0")  # which no producer stores as divisors
+    scales = _matrix_scales(shards, name, location, are_exponents)
+    is_tiled = scales.ndim > 1 and math.prod(scales.shape[1:]) == -(-k // _BLOCK)
+    scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
+    rows, columns = _row_tiles(name, location, len(scales), is_tiled), _tiles(k, scales.shape[1])
+    if rows is None or columns is None:
+        raise CheckpointError(
+            f"{name} has shape {list(shards.entry(name).shape)}, "
+            f"which does not tile {list(shards.entry(weight).shape)}"
+        )
+    scales = scales[rows[location.rows]]
+    values *= scales if scales.shape[1] == 1 else scales.take(columns, 1)
     largest = float(max(values.max(initial=0), -values.min(initial=0)))
     if not are_exponents and LARGEST_PLAUSIBLE < largest < np.inf:
         raise inverted_scale(name, largest)
     return values
+
+
+def _matrix_scales(
+    shards: Shards, name: str, location: Location, are_exponents: bool
+) -> NDArray[np.float32]:
+    """Those of the location's expert, with N first."""
+    stored = shards.entry(name)
+    if not are_exponents and len(stored.shape) < 2 and math.prod(stored.shape) <= location.parts:
+        scales = location.read_scales(shards, name)  # which may be the parts' or the experts'
+        scales = np.asarray(scales[location.expert] if scales.ndim else scales)
+    else:
+        scales = shards.read(name, (stored.dtype,) if are_exponents else FLOATS, stored.shape)
+        if location.expert is not None and scales.size > 1:
+            if len(scales) != location.shape[0]:
+                raise CheckpointError(
+                    f"{name} has shape {list(stored.shape)}, for {location.shape[0]} experts"
+                )
+            scales = scales[location.expert, ...]
+    if are_exponents:
+        scales = scales.view(ml_dtypes.float8_e8m0fnu)
+    else:
+        largest_magnitude(name, scales)
+    return (scales.T if location.transposed else scales).astype(np.float32)
+
+
+def _tiles(size: int, count: int, may_be_partial: bool = True) -> NDArray[np.int_] | None:
+    """For each of `size` elements, which of `count` scales it has."""
+    if may_be_partial and count == -(-size // _BLOCK):
+        return np.arange(size) // _BLOCK
+    return None if not count or size % count else np.arange(size) // (size // count)
+
+
+def _row_tiles(
+    name: str, location: Location, count: int, is_tiled: bool
+) -> NDArray[np.int_] | None:
+    n, parts = location.shape[-2], location.parts
+    width = n // parts
+    if location.interleaved:
+        if count == parts and not is_tiled:
+            return np.arange(n) % parts
+    elif is_tiled and parts > 1 and width % _BLOCK and count == parts * -(-width // _BLOCK):
+        # Gate and up were quantized apart and then joined, so each has a partial block.
+        if count == -(-n // _BLOCK):
+            raise CheckpointError(
+                f"{name} fits both blocks that begin anew at the up projection, and blocks that "
+                "run on from gate into up"
+            )
+        return np.arange(n) // width * (count // parts) + np.arange(n) % width // _BLOCK
+    return _tiles(n, count, is_tiled)

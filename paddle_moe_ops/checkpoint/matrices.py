@@ -1,6 +1,5 @@
-"""Weight matrices as files store them: floats, or NVFP4 in either producer's spelling."""
+"""Weight matrices as files store them: floats, or NVFP4 in any producer's spelling."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paddle_moe_ops._format import BLOCK_SIZE
-from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.errors import CheckpointError, two_readings
+from paddle_moe_ops.checkpoint.names import Location
+from paddle_moe_ops.checkpoint.names import Names as Names
 from paddle_moe_ops.checkpoint.shards import FLOATS, Shards
 
 _FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3: 0x7F is NaN, and higher bytes are negative
@@ -45,6 +46,7 @@ class Stored:
 
     name: str
     values: Matrices | NDArray[Any]
+    location: Location | None = None  # if it is one matrix of a checkpoint
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,66 +61,6 @@ class Stored:
         )
 
 
-class Names(NamedTuple):
-    """The tensors that may stand for one weight."""
-
-    weight: str
-
-    @property
-    def _stem(self) -> str:
-        # A stack is a parameter of its own, not a module's weight: experts.down_proj_weight_scale.
-        return self.weight if self.weight.endswith(".weight") else f"{self.weight}_weight"
-
-    @property
-    def block_scales(self) -> str:
-        return f"{self._stem}_scale"
-
-    @property
-    def short_scale(self) -> str:
-        """DeepSeek-V4's block scales, of MXFP4 or FP8."""
-        return f"{self._stem.removesuffix('weight')}scale"
-
-    @property
-    def multiplier(self) -> str:
-        """ModelOpt's global scale."""
-        return f"{self._stem}_scale_2"
-
-    @property
-    def packed(self) -> str:
-        """compressed-tensors' codes."""
-        return f"{self._stem}_packed"
-
-    @property
-    def divisor(self) -> str:
-        """compressed-tensors' global scale."""
-        return f"{self._stem}_global_scale"
-
-    @property
-    def input_multiplier(self) -> str:
-        """ModelOpt's activation scale."""
-        return f"{self._stem.removesuffix('weight')}input_scale"
-
-    @property
-    def input_divisor(self) -> str:
-        """compressed-tensors' activation scale."""
-        return f"{self._stem.removesuffix('weight')}input_global_scale"
-
-    def is_in(self, shards: Shards) -> bool:
-        return self.weight in shards or self.packed in shards
-
-    def is_float(self, shards: Shards) -> bool:
-        """Refuses a weight that is missing."""
-        is_plain = self.packed not in shards and self.block_scales not in shards
-        return is_plain and shards.dtype(self.weight) in FLOATS
-
-    def is_fp8(self, shards: Shards) -> bool:
-        return self.weight in shards and shards.dtype(self.weight) == "F8_E4M3"
-
-    def all(self) -> Iterator[str]:
-        yield from (self.weight, self.block_scales, self.multiplier, self.packed, self.divisor)
-        yield from (self.input_multiplier, self.input_divisor)
-
-
 def inverted_scale(name: str, largest: float, what: str = "weights") -> CheckpointError:
     return CheckpointError(
         f"{name} gives {what} of up to {largest:.3g}, so it seems to be inverted: a scale named "
@@ -126,38 +68,27 @@ def inverted_scale(name: str, largest: float, what: str = "weights") -> Checkpoi
     )
 
 
-def _scalar(shards: Shards, name: str) -> NDArray[np.float32]:
-    return shards.read(name, FLOATS, ()).astype(np.float32)
-
-
-def read_input_scale(shards: Shards, weight: str) -> float:
+def read_input_scale(shards: Shards, location: Location) -> float:
     """The activation scale as a multiplier, unchecked. A missing one is 0."""
-    names = Names(weight)
+    names, index = (
+        Names(location.weight, shards),
+        np.s_[()] if location.expert is None else location.expert,
+    )
     if names.input_multiplier in shards:
-        return float(_scalar(shards, names.input_multiplier))
+        return float(location.read_scales(shards, names.input_multiplier)[index])
     if names.input_divisor in shards:
         with np.errstate(all="ignore"):
-            return float(np.float32(1) / _scalar(shards, names.input_divisor))
+            return float(np.float32(1) / location.read_scales(shards, names.input_divisor)[index])
     return 0.0
 
 
 def read_global_scale(shards: Shards, weight: str) -> NDArray[np.float32]:
-    """That of an NVFP4 weight, as a multiplier. Refuses one that is not finite, or is inverted."""
-    names = Names(weight)
-    is_compressed = names.packed in shards
-    name = names.divisor if is_compressed else names.multiplier
-    stored = _scalar(shards, name)
-    with np.errstate(all="ignore"):
-        multiplier = np.asarray(1 / stored if is_compressed else stored, np.float32)
-    if not (np.isfinite(stored) and 0 <= multiplier < np.inf):
-        raise CheckpointError(f"{name} is {stored}")
-    if float(multiplier) * LARGEST_PRODUCT > LARGEST_PLAUSIBLE:
-        # Masking the sign bits leaves bytes that order like magnitudes.
-        scale = (shards.entry(names.block_scales).data & 0x7F).max().view(ml_dtypes.float8_e4m3fn)
-        largest = float(multiplier) * float(scale) * _LARGEST_CODE
-        codes = shards.entry(names.packed if is_compressed else weight).data
-        if largest > LARGEST_PLAUSIBLE and (codes & 0x77).any():  # a pruned matrix has any scales
-            raise inverted_scale(name, largest)
+    """That of an NVFP4 matrix, as a multiplier. Refuses one that is not finite, or is inverted."""
+    names = Names(weight, shards)
+    name, multiplier = _multipliers(shards, Location(weight, (1, 1)))
+    if _may_be_inverted(multiplier):
+        codes, scales = (shards.entry(part).data for part in (names.codes, names.block_scales))
+        _require_upright(name, Matrices(codes, scales, multiplier))
     return multiplier
 
 
@@ -165,27 +96,66 @@ def read_weight(
     shards: Shards, weight: str, shape: tuple[int, ...], *, transposed: bool = False
 ) -> Stored:
     """Read and check `weight`, of `shape` `[..., N, K]`. If `transposed`, the file has K first."""
-    names = Names(weight)
-    *stack, n, k = shape
+    return read_part(shards, Location(weight, shape, transposed))
+
+
+def read_part(shards: Shards, location: Location) -> Stored:
+    """Read and check the location's rows, of all the experts if it is in a stack."""
+    weight, (*stack, n, k) = location.weight, location.shape
+    names, rows = Names(weight, shards), np.s_[..., location.rows, :]
 
     def read(name: str, dtypes: tuple[str, ...], per_element: int) -> NDArray[Any]:
-        if transposed:
+        if location.transposed:
             return shards.read(name, dtypes, (*stack, k // per_element, n)).swapaxes(-1, -2)
         return shards.read(name, dtypes, (*stack, n, k // per_element))
 
-    is_compressed = names.packed in shards
+    is_compressed = names.codes != weight or (weight not in shards and names.divisor in shards)
     if not is_compressed and (dtype := shards.dtype(weight)) != "U8":
         if dtype.startswith("F8"):
-            raise CheckpointError(f"{weight} is FP8 ({dtype}), not NVFP4")
+            raise CheckpointError(f"{weight} is FP8 ({dtype}), but of FP8 only E4M3 can be read")
         if names.block_scales in shards:
             raise CheckpointError(f"{weight} is {dtype}, yet has scales: it is not packed NVFP4")
-        return Stored(weight, read(weight, FLOATS, 1))
+        return Stored(weight, read(weight, FLOATS, 1)[rows])
 
     codes = read(names.packed if is_compressed else weight, ("U8",), 2)
     scales = read(names.block_scales, ("F8_E4M3", "U8"), BLOCK_SIZE).view(np.uint8)
-    if scales.max() >= _FIRST_BAD_SCALE:
-        in_file = scales.swapaxes(-1, -2) if transposed else scales
+    if scales[rows].max() >= _FIRST_BAD_SCALE:
+        in_file = scales.swapaxes(-1, -2) if location.transposed else scales
         bad = np.argwhere((in_file >= _FIRST_BAD_SCALE) & (in_file != _MINUS_ZERO))
         if len(bad):
             raise CheckpointError(f"{names.block_scales} is NaN or negative at {bad[0].tolist()}")
-    return Stored(weight, Matrices(codes, scales, read_global_scale(shards, weight)))
+    name, multipliers = _multipliers(shards, location)
+    matrices = Matrices(codes[rows], scales[rows], multipliers)
+    for index in np.argwhere(_may_be_inverted(multipliers)):
+        _require_upright(name, matrices.rows(tuple(index)))
+    return Stored(weight, matrices)
+
+
+def _multipliers(shards: Shards, location: Location) -> tuple[str, NDArray[np.float32]]:
+    """The tensor with the global scales, and those. Its name alone says whether they divide."""
+    names = Names(location.weight, shards)
+    has_multiplier = names.multiplier in shards
+    divides = names.divisor in shards or (names.packed in shards and not has_multiplier)
+    name = names.divisor if divides else names.multiplier
+    stored = location.read_scales(shards, name)
+    with np.errstate(all="ignore"):
+        multipliers = np.array(1 / stored if divides else stored, np.float32)
+    if (bad := ~(np.isfinite(stored) & (multipliers >= 0) & (multipliers < np.inf))).any():
+        raise CheckpointError(f"{name} is {stored[bad][0]}")
+    if divides and has_multiplier:
+        rivals = location.read_scales(shards, names.multiplier)
+        if not np.allclose(rivals, multipliers, rtol=1e-6, atol=0):
+            raise two_readings("the global scale", names.multiplier, name)
+    return name, multipliers
+
+
+def _may_be_inverted(multipliers: NDArray[np.float32]) -> NDArray[np.bool_]:
+    return multipliers > LARGEST_PLAUSIBLE / LARGEST_PRODUCT
+
+
+def _require_upright(name: str, matrix: Matrices) -> None:
+    # Masking the sign bits leaves bytes that order like magnitudes.
+    scale = (matrix.scales & 0x7F).max().view(ml_dtypes.float8_e4m3fn)
+    largest = float(matrix.global_scale) * float(scale) * _LARGEST_CODE
+    if largest > LARGEST_PLAUSIBLE and (matrix.codes & 0x77).any():  # a pruned one has any scales
+        raise inverted_scale(name, largest)

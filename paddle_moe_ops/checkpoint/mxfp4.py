@@ -7,7 +7,8 @@ import numpy as np
 from paddle_moe_ops import _mxfp4
 from paddle_moe_ops._mxfp4 import MX_BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError
-from paddle_moe_ops.checkpoint.matrices import Matrices, Names, Stored
+from paddle_moe_ops.checkpoint.matrices import Matrices, Stored
+from paddle_moe_ops.checkpoint.names import Names
 from paddle_moe_ops.checkpoint.shards import Shards
 
 _CODES, _EXPONENTS = ("U8", "I8"), ("U8", "F8_E8M0")
@@ -23,7 +24,7 @@ class Tensors(NamedTuple):
 
 def find(shards: Shards, weight: str) -> Tensors | None:
     """None if `weight` is not MXFP4. One of the two may be missing, which reading reports."""
-    names = Names(weight)
+    names = Names(weight, shards)
     stacked = Tensors(f"{weight}_blocks", f"{weight}_scales")  # gpt-oss
     if any(name in shards for name in stacked):
         return stacked
@@ -35,6 +36,8 @@ def find(shards: Shards, weight: str) -> Tensors | None:
     )
     if not codes and (scales in _EXPONENTS if scales else names.packed in shards):
         return Tensors(names.packed, names.block_scales)  # compressed-tensors
+    if codes in _CODES and scales in _EXPONENTS:
+        return Tensors(weight, names.block_scales)
     if not scales and (codes in _CODES if codes else short):
         return Tensors(weight, names.short_scale)  # DeepSeek
     return None
@@ -54,6 +57,6 @@ def read(shards: Shards, tensors: Tensors, shape: tuple[int, ...], index: Any = 
     scales = shards.read(tensors.scales, _EXPONENTS, (*rows, blocks)).view(np.uint8)
     if _mxfp4.first_nan(scales[index]):
         raise CheckpointError(f"{tensors.scales} is NaN at {_mxfp4.first_nan(scales)}")
-    name = f"{tensors.scales}[{index[0]}]" if index else tensors.scales
+    name = f"{tensors.scales}[{index[0]}]" if len(shape) > 2 else tensors.scales
     arrays = _mxfp4.convert(name, codes[index], scales[index], exact=False)
     return Stored(tensors.codes, Matrices(*arrays))

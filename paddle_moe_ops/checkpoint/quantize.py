@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -128,7 +129,7 @@ def _write_shards(
         # A job keeps its source file mapped, so only the layers in this shard get jobs.
         jobs = defaultdict(list)
         for layer in sorted({layer_of[name] for name in names if name in layer_of}):
-            for job in _jobs(readers[layer]):
+            for job in chain.from_iterable(map(_jobs, readers[layer].with_images())):
                 jobs[job.source.name].append((job, reports[layer]))
         tensors = {entry.name: entry.array() for entry in shards.unlisted(source)}
         for name in names:
@@ -167,7 +168,8 @@ def _jobs(reader: MoEReader) -> Iterator[_Job]:
                     yield _Job(reader.expert_name(expert, role), weight, scale)
         tied = tuple(filter(None, map(reader.shared, roles)))
         scale = _common_scale(*tied)
-        yield from (_Job(weight.name, weight, scale) for weight in tied)
+        for role, weight in zip(roles, tied, strict=False):
+            yield _Job(reader.shared_name(role), weight, scale)
 
 
 def _common_scale(*weights: Stored) -> Callable[[], float]:

@@ -1,6 +1,7 @@
 """One MoE block of a checkpoint, as views of its files."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,119 +12,170 @@ from paddle_moe_ops._arrays import BFLOAT16
 from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.checkpoint import codec, fp8, mxfp4
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
-from paddle_moe_ops.checkpoint.config import LATENT_MODULES, is_hash_layer
-from paddle_moe_ops.checkpoint.errors import CheckpointError
+from paddle_moe_ops.checkpoint.config import (
+    LATENT_MODULES,
+    Architecture,
+    architecture_of,
+    is_hash_layer,
+)
+from paddle_moe_ops.checkpoint.errors import CheckpointError, two_readings
 from paddle_moe_ops.checkpoint.families import FAMILIES, Role
+from paddle_moe_ops.checkpoint.layout import Layout, count_routed
 from paddle_moe_ops.checkpoint.matrices import (
     LARGEST_PLAUSIBLE,
     LARGEST_PRODUCT,
     Matrices,
-    Names,
     Stored,
     inverted_scale,
     read_input_scale,
-    read_weight,
+    read_part,
 )
 from paddle_moe_ops.checkpoint.moe_config import MoEConfig
+from paddle_moe_ops.checkpoint.names import Location, Names
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 
-_OTHER_SCHEMES = {"pre_quant_scale": "AWQ", "_blocks": "MXFP4", "weight_scale_inv": "FP8"}
+_OTHER_SCHEMES = {
+    "pre_quant_scale": "AWQ (NVFP4_AWQ or NVFP4_SVD)",
+    "_blocks": "MXFP4",
+    "qweight": "GPTQ or AWQ",
+}
+_MOST_EXPERTS = 1 << 16  # far more than the operators take
 
 
 def _is_too_large(input_scale: float) -> bool:
     return input_scale * LARGEST_PRODUCT > LARGEST_PLAUSIBLE
 
 
-def _oriented(role: Role, width: int, hidden: int) -> tuple[int, int]:
-    return (hidden, width) if role == "down" else (width, hidden)
+def _architecture_of(checkpoint: Checkpoint, layer: int) -> Architecture:
+    """A layer may have fewer experts than config.json says, if another layer has that many."""
+    architecture = architecture_of(checkpoint.config, layer)
+    family, declared = architecture.family, architecture.moe.num_experts
+
+    def count(layer: int) -> int | None:
+        return count_routed(checkpoint.shards, checkpoint._moe_block(layer), family)
+
+    is_pruned = not family.image_experts and 0 < (held := count(layer) or 0) < declared
+    if is_pruned and declared in map(count, checkpoint.moe_layers()):
+        return architecture_of(checkpoint.config, layer, num_experts=held)
+    return architecture
 
 
 class MoEReader:
     """Reads the MoE block of layer number `layer`, touching only the files that hold it.
 
-    A method returns None for a part that the family lacks.
+    A method returns None for a part that the family lacks. FP8 matrices come as bfloat16.
 
     Attributes:
         kept: the routed experts that `routed` and `biases` read: all, unless it is set.
         tensors: the full names of all that the block has in the files.
+        images: the reader of the router and the experts of image tokens, if they have their own.
     """
 
     def __init__(self, checkpoint: Checkpoint, layer: int) -> None:
         if isinstance(layer, bool) or not isinstance(layer, (int, np.integer)):
             raise TypeError(f"layer must be a layer's number, but is {layer!r}")
         self.checkpoint, self._shards = checkpoint, checkpoint.shards
-        model_type, self.family, self.config, self._shared_width = checkpoint.architecture
-        self.kept = range(self.config.num_experts)
-        self.block, tensors = checkpoint._moe_block(layer)
-        self.tensors = [f"{self.block}.{tensor}" for tensor in tensors]
+        block = checkpoint._moe_block(layer)
+        self.block, self.tensors = block.name, [f"{block.name}.{name}" for name in block.tensors]
         checkpoint.format.require_nvfp4(self.block)
+        architecture = _architecture_of(checkpoint, int(layer))
+        model_type, self.family, self.config, _ = architecture
         table = self.family.hash_table
-        if table and (table in tensors or is_hash_layer(checkpoint.config, int(layer))):
+        if table and (table in block.tensors or is_hash_layer(checkpoint.config, int(layer))):
             raise CheckpointError(
                 f"{self.block} is a hash layer, whose experts {table} chooses by token_ids: "
                 "hash layers are not supported"
             )
-        stacks = self.stack_name("up"), self.stack_name("down")
-        self.is_stacked = any(Names(s).is_in(self._shards) or self._mxfp4(s) for s in stacks)
+        self.kept = range(self.config.num_experts)
+        self.layout = Layout(self._shards, block, architecture)
+        self._own_bias, self._bias_row = FAMILIES[model_type].correction_bias, 0
+        self.images: MoEReader | None = None
+        if self.config.num_image_experts:
+            self.images = images = copy(self)
+            images.config, images._bias_row = self.config.of_images(), 1
+            images.kept = range(images.config.num_experts)
+            sizes = architecture._replace(moe=images.config, shared_width=0)
+            images.layout = Layout(self._shards, block, sizes, first_image=self.config.num_experts)
         # Ignoring an unknown tensor, such as one expert too many, would give a wrong result.
-        known = set(self._known_tensors())
-        bias = FAMILIES[model_type].correction_bias
+        known = {name for reader in self.with_images() for name in reader._known_tensors()}
         for name in (name for name in self.tensors if name not in known):
-            # config.json may turn the correction bias off, and leave its zeros in the files.
-            if name != f"{self.block}.{bias}" or np.any(self._for_each_expert(bias) != 0):
-                raise self._unexpected(name)
+            raise self._unexpected(name)
+
+    def with_images(self) -> list["MoEReader"]:
+        """This reader, and `images` if there is one."""
+        return [self, self.images] if self.images else [self]
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the routed experts are in two tensors, with gate and up in the first."""
+        up, down = (self.layout.expert(0, role) for role in ("up", "down"))
+        return None not in (up.expert, down.expert) and up.parts == 1 + self.config.gated
 
     def router(self) -> NDArray[Any]:
-        """`[E, H]`, in the dtype that it is stored in."""
-        return self._floats(self.family.router, self.config.num_experts)
+        """`[E, H]`, in the dtype that it is stored in. With a scale on its input, in float32."""
+        router = self._floats(self.layout.router)
+        if (scale := self._vector(self.family.router_scale, router.shape[1])) is None:
+            return router
+        return router.astype(np.float32) * (scale * np.float32(len(scale) ** -0.5))
 
     def shared_gate(self) -> NDArray[Any] | None:
         """`[1, H]`."""
-        shared = self.family.shared
-        return self._floats(shared.gate, 1) if shared and shared.gate else None
+        if not (self.config.shared_gate and self.family.shared):
+            return None
+        name = f"{self.block}.{self.family.shared.gate}"
+        return self._floats(Location(name, (1, self.config.hidden_size)))
 
     def router_bias(self) -> NDArray[np.float32] | None:
-        return self._for_each_expert(self.family.router_bias)
+        name = self.layout.router_bias()
+        return self._shards.read_float32(name, (self.config.num_experts,)) if name else None
 
     def correction_bias(self) -> NDArray[np.float32] | None:
-        return self._for_each_expert(self.family.correction_bias)
+        return self._stored_bias() if self.config.correction_bias else None
+
+    def input_norm(self) -> NDArray[np.float32] | None:
+        """`[H]`."""
+        return self._vector(self.family.input_norm, self.config.hidden_size)
+
+    def expert_scales(self) -> NDArray[np.float32] | None:
+        """`[E]`."""
+        return self._vector(self.family.expert_scales, self.config.num_experts)
 
     def small_tensors(self) -> list[NDArray[Any]]:
         """All but the experts' matrices."""
         routing = (self.router(), self.router_bias(), self.correction_bias(), self.shared_gate())
-        biases = map(self.biases, self.family.projections)
-        return [array for array in (*routing, *biases) if array is not None]
+        others = (
+            self.input_norm(),
+            self.expert_scales(),
+            *map(self.biases, self.family.projections),
+        )
+        return [array for array in (*routing, *others) if array is not None]
 
     def routed(self, role: Role) -> list[Stored]:
         """One projection of each routed expert."""
-        experts, shape = self.kept, self._shape(role)
-        if not self.is_stacked:
-            return [self._read(self.expert_name(e, role), shape) for e in experts]
-        rows = self._rows_in_stack(role)
-        if tensors := self._mxfp4(self.stack_name(role)):
-            whole = self._stack_shape(role)
-            return [mxfp4.read(self._shards, tensors, whole, (e, rows)) for e in experts]
-        stack = self.stack(role).rows(np.s_[:, rows])
-        return [stack.rows(expert) for expert in experts]
+        first = self.layout.expert(0, role)
+        locations = (self.layout.expert(expert, role) for expert in self.kept)
+        if first.expert is None or self._mxfp4(first.weight) or self._is_fp8(first.weight):
+            return list(map(self._read, locations))
+        stack = read_part(self._shards, first)
+        return [replace(stack.rows(at.expert), location=at) for at in locations]
 
     def stack(self, role: Role) -> Stored:
-        """The tensor `[E, N, K]` that holds this projection, if `is_stacked`. Not for MXFP4."""
-        shape, transposed = self._stack_shape(role), self.family.stacks.transposed
-        return read_weight(self._shards, self.stack_name(role), shape, transposed=transposed)
+        """The float tensor `[E, N, K]` that holds this projection, if `is_stacked`."""
+        return read_part(self._shards, self.layout.expert(0, role)._replace(part=0, parts=1))
 
     def biases(self, role: Role) -> NDArray[np.float32] | None:
         """`[E, N]`, of the routed experts."""
         if not self.family.expert_biases:
             return None
-        name, shape = f"{self.stack_name(role)}_bias", self._stack_shape(role)[:2]
-        return self._shards.read_float32(name, shape)[self.kept, self._rows_in_stack(role)]
+        first = self.layout.bias(0, role)
+        if first.expert is not None:
+            return self._shards.read_float32(first.weight, first.shape[:2])[self.kept, first.rows]
+        names = (self.layout.bias(expert, role).weight for expert in self.kept)
+        return np.stack([self._shards.read_float32(n, first.shape[:1])[first.rows] for n in names])
 
     def shared(self, role: Role) -> Stored | None:
         """One projection of the shared MLP, whole."""
-        if not self._shared_width:
-            return None
-        shape = _oriented(role, self._shared_width, self.config.hidden_size)
-        return self._dense(self._shared_name(role), shape)
+        return self._read(self.layout.shared[role]) if self.layout.shared else None
 
     def weights(self, role: Role) -> list[Stored]:
         """`routed`, then `shared` if there is one."""
@@ -132,28 +184,24 @@ class MoEReader:
 
     def latent(self) -> list[Stored]:
         """The projections to the routed experts and back, if there are any."""
-        if not (latent := self.config.latent_size):
-            return []
-        shapes = (latent, self.config.hidden_size), (self.config.hidden_size, latent)
-        return [
-            self._dense(f"{self.block}.{module}.weight", shape)
-            for module, shape in zip(LATENT_MODULES, shapes, strict=True)
-        ]
+        return list(map(self._read, self.layout.latent.values()))
 
     def input_scale(self, role: Role, weight: Stored) -> float:
         """W4A4's activation scale for `weight`. It may be unusable, and is 0 if it is missing."""
-        scale = read_input_scale(self._shards, weight.name)
+        assert weight.location
+        scale = read_input_scale(self._shards, weight.location)
         if role == "up" and _is_too_large(scale):
             self.require_upright_input_scales()
         if len(self.kept) == self.config.num_experts or is_usable_scale(np.array(scale, "f")):
             return scale
         # `pack_experts` replaces an unusable scale with the largest in its stack. This rank has
         # only some of the experts, so find the largest of the whole layer here.
-        names = self._routed_names(role)
-        if self._shared_width and not self.config.latent_size and not self.unquantized():
-            names.append(self._shared_name(role))
-        scales = np.array([read_input_scale(self._shards, name) for name in names], np.float32)
-        return float(scales[is_usable_scale(scales)].max(initial=0)) if weight.name in names else 0
+        stack = list(self._all_routed(role))
+        if self.layout.shared and not self.config.latent_size and not self.unquantized():
+            stack.append(self.layout.shared[role])
+        scales = np.array([read_input_scale(self._shards, at) for at in stack], np.float32)
+        largest = float(scales[is_usable_scale(scales)].max(initial=0))
+        return largest if weight.location in stack else 0
 
     def require_upright_input_scales(self) -> None:
         """Refuses activation scales that are the inverses of what their names promise.
@@ -162,11 +210,12 @@ class MoEReader:
         alone does not: calibration leaves odd values on experts that it rarely reached.
         """
         error = None
-        for names in map(Names, self._routed_names("up")):
-            scale = read_input_scale(self._shards, names.weight)
+        for location in self._all_routed("up"):
+            scale = read_input_scale(self._shards, location)
             if is_usable_scale(np.array(scale, "f")):
                 if not _is_too_large(scale):
                     return
+                names = Names(location.weight, self._shards)
                 multiplies = names.input_multiplier in self._shards
                 name = names.input_multiplier if multiplies else names.input_divisor
                 error = error or inverted_scale(name, scale * LARGEST_PRODUCT, "activations")
@@ -179,124 +228,142 @@ class MoEReader:
         One float or FP8 matrix makes its whole module run as floats. If the checkpoint has no
         quantized weight at all, the experts are quantized on load, and so are not named.
         """
-        shards = self._shards
         return tuple(
             module
             for module, names in self._weight_names().items()
             if (self.checkpoint.is_quantized or module in LATENT_MODULES)
             and any(
-                name.is_float(shards) or name.is_fp8(shards)
-                for name in map(Names, names)
-                if not self._mxfp4(name.weight)
+                self._is_fp8(name) or Names(name).is_float(self._shards)
+                for name in names
+                if not self._mxfp4(name)
             )
         )
 
     def stored_config(self) -> MoEConfig:
         """`config`, completed by what the tensors show."""
-        return replace(self.config, unquantized=self.unquantized(), row_scales=self.has_mxfp4())
+        images = ("image_experts",) if self.images and self.images.unquantized() else ()
+        row_scales = any(reader.has_mxfp4() for reader in self.with_images())
+        return replace(self.config, unquantized=self.unquantized() + images, row_scales=row_scales)
 
     def has_mxfp4(self) -> bool:
         """Whether any large matrix is MXFP4, and so comes with a global scale for each row."""
         return any(self._mxfp4(name) for names in self._weight_names().values() for name in names)
 
     def expert_name(self, expert: int, role: Role) -> str:
-        return f"{self.block}.experts.{expert}.{self.family.projections[role]}.weight"
+        """That of its weight, if it is stored alone or is to be."""
+        return self.layout.unstacked_name(expert, role)
 
-    def stack_name(self, role: Role) -> str:
-        stacks = self.family.stacks
-        return f"{self.block}.{stacks.down if role == 'down' else stacks.gate_up}"
+    def shared_name(self, role: Role) -> str:
+        """The same, for the shared MLP."""
+        location = self.layout.shared[role]
+        if location.parts == 1:
+            return location.weight
+        module = location.weight.removesuffix(".weight").rpartition(".")[0]
+        return f"{module}.{self.family.projections[role]}.weight"
 
-    def _routed_names(self, role: Role) -> list[str]:
+    def _all_routed(self, role: Role) -> Iterator[Location]:
         """Of all the routed experts, whether they are kept or not."""
-        if self.is_stacked:
-            return [self.stack_name(role)]
-        return [self.expert_name(expert, role) for expert in range(self.config.num_experts)]
-
-    def _shared_name(self, role: Role) -> str:
-        assert self.family.shared
-        return f"{self.block}.{self.family.shared.module}.{self.family.projections[role]}.weight"
-
-    def _shape(self, role: Role) -> tuple[int, int]:
-        """`[N, K]` of a routed expert's matrix."""
-        c = self.config
-        return _oriented(role, c.intermediate_size, c.latent_size or c.hidden_size)
-
-    def _stack_shape(self, role: Role) -> tuple[int, int, int]:
-        n, k = self._shape(role)
-        return self.config.num_experts, n * self._parts_in_stack(role), k
-
-    def _parts_in_stack(self, role: Role) -> int:
-        return 2 if role != "down" and "gate" in self.family.projections else 1
-
-    def _rows_in_stack(self, role: Role) -> slice:
-        if self._parts_in_stack(role) == 1:
-            return np.s_[:]
-        part, rows = int(role == "up"), self.config.intermediate_size
-        if self.family.stacks.interleaved:
-            return np.s_[part::2]
-        return np.s_[part * rows : (part + 1) * rows]
+        # Capped, so that a huge count in config.json costs no memory. Reading reports the error.
+        is_stack = self.layout.expert(0, role).expert is not None
+        count = min(self.config.num_experts, _MOST_EXPERTS if is_stack else len(self.tensors))
+        return (self.layout.expert(expert, role) for expert in range(count))
 
     def _mxfp4(self, weight: str) -> mxfp4.Tensors | None:
         return mxfp4.find(self._shards, weight) if self.checkpoint.format.allows_mxfp4 else None
 
-    def _read(self, name: str, shape: tuple[int, int]) -> Stored:
-        if tensors := self._mxfp4(name):
-            return mxfp4.read(self._shards, tensors, shape)
-        return read_weight(self._shards, name, shape)
+    def _is_fp8(self, weight: str) -> bool:
+        return Names(weight).is_fp8(self._shards)
 
-    def _dense(self, name: str, shape: tuple[int, int]) -> Stored:
-        """A shared expert's matrix or a latent projection. If it is FP8, it comes as bfloat16."""
-        if not Names(name).is_fp8(self._shards):
-            return self._read(name, shape)
-        self._shards.read(name, ("F8_E4M3",), shape)  # checks the shape
-        return Stored(name, fp8.decode(self._shards, name).astype(BFLOAT16))
+    def _read(self, at: Location) -> Stored:
+        if tensors := self._mxfp4(at.weight):
+            index = (at.rows,) if at.expert is None else (at.expert, at.rows)
+            weight = mxfp4.read(self._shards, tensors, at.shape, index)
+        elif self._is_fp8(at.weight):
+            weight = Stored(at.weight, fp8.decode_at(self._shards, at).astype(BFLOAT16))
+        else:
+            weight = read_part(self._shards, at)
+        return replace(weight, location=at)
 
-    def _floats(self, tensor: str, rows: int) -> NDArray[Any]:
+    def _floats(self, at: Location) -> NDArray[Any]:
         """A router or a shared gate, as floats: decoded, if the checkpoint quantized it too."""
-        name = f"{self.block}.{tensor}"
-        values = self._read(name, (rows, self.config.hidden_size)).values
-        floats = codec.decode(values) if isinstance(values, Matrices) else np.array(values)
-        largest_magnitude(name, floats)
+        if self._is_fp8(at.weight):
+            values: Matrices | NDArray[Any] = fp8.decode_at(self._shards, at)
+        else:
+            values = self._read(at).values
+        floats = (
+            codec.decode(values) if isinstance(values, Matrices) else np.array(values, order="C")
+        )
+        largest_magnitude(at.weight, floats)
         return floats
 
-    def _for_each_expert(self, tensor: str | None) -> NDArray[np.float32] | None:
-        if tensor is None:
-            return None
-        return self._shards.read_float32(f"{self.block}.{tensor}", (self.config.num_experts,))
+    def _vector(self, tensor: str | None, size: int) -> NDArray[np.float32] | None:
+        return self._shards.read_float32(f"{self.block}.{tensor}", (size,)) if tensor else None
+
+    def _stored_bias(self) -> NDArray[np.float32]:
+        assert self._own_bias
+        name, count = self.layout.correction_bias(self._own_bias), self.config.num_experts
+        if self.family.image_experts and not self.layout.is_scoped(name):
+            bias: NDArray[np.float32] = self._shards.read_float32(name, (2, count))[self._bias_row]
+            return bias
+        return self._shards.read_float32(name, (count,))
 
     def _weight_names(self) -> dict[str, list[str]]:
-        """The names of the large matrices, by module."""
-        # Capped, so that a huge count in config.json costs no memory. Reading reports the error.
-        experts = range(min(self.config.num_experts, len(self._shards)))
-        roles = self.family.projections
-        if self.is_stacked:
-            names = {"experts": [self.stack_name(role) for role in roles]}
-        else:
-            names = {"experts": [self.expert_name(e, role) for role in roles for e in experts]}
-        if self._shared_width:
-            names["shared_experts"] = [self._shared_name(role) for role in roles]
-        if self.config.latent_size:
-            names |= {module: [f"{self.block}.{module}.weight"] for module in LATENT_MODULES}
-        return names
+        """The names of the large weights, by module."""
+        routed = (at for role in self.family.projections for at in self._all_routed(role))
+        modules = {"experts": routed, "shared_experts": self.layout.shared.values()}
+        modules |= {module: [at] for module, at in self.layout.latent.items()}
+        return {
+            module: list(dict.fromkeys(at.weight for at in ats)) for module, ats in modules.items()
+        }
 
     def _known_tensors(self) -> Iterator[str]:
-        family = self.family
-        gate = family.shared and family.shared.gate
-        small = (family.router, family.router_bias, family.correction_bias, gate)
+        family, layout, shards = self.family, self.layout, self._shards
+        gate = family.shared.gate if family.shared and self.config.shared_gate else None
         large = (name for names in self._weight_names().values() for name in names)
-        for weight in (*(f"{self.block}.{name}" for name in small if name), *large):
-            names = Names(weight)
-            yield from self._mxfp4(weight) or names.all()
-            # Such a scale is known only where it is read. Its file is opened only if it is there.
-            is_alone = names.short_scale in self._shards and names.block_scales not in self._shards
-            if is_alone and names.is_fp8(self._shards):
-                yield names.short_scale
+        for weight in (layout.router.weight, *([f"{self.block}.{gate}"] if gate else []), *large):
+            names = Names(weight, shards)
+            if tensors := self._mxfp4(weight):
+                if names.codes in shards and names.codes != tensors.codes:
+                    raise two_readings("the weight", tensors.codes, names.codes)
+                yield from tensors
+            else:
+                # FP8's own scales are known only where they are read.
+                own = names.fp8_only()
+                is_fp8 = any(name in shards for name in own) and self._is_fp8(weight)
+                yield from (
+                    (*names.all(), *own) if is_fp8 else (n for n in names.all() if n not in own)
+                )
+        vectors = (family.input_norm, family.router_scale, family.expert_scales)
+        yield from (f"{self.block}.{name}" for name in vectors if name)
+        yield from filter(None, [layout.router_bias()])
+        bias = layout.correction_bias(self._own_bias) if self._own_bias else ""
+        # config.json may turn the correction bias off, and leave its zeros in the files.
+        if bias in shards and (self.config.correction_bias or not self._stored_bias().any()):
+            yield bias
         if family.expert_biases:
-            yield from (f"{self.stack_name(role)}_bias" for role in family.projections)
+            experts = range(min(self.config.num_experts, len(self.tensors)))
+            yield from (layout.bias(e, role).weight for role in family.projections for e in experts)
 
     def _unexpected(self, name: str) -> CheckpointError:
         source = self.checkpoint.folder.name
         for suffix, scheme in _OTHER_SCHEMES.items():
             if name.endswith(suffix):
                 return CheckpointError(f"{source} has {name}: it is {scheme}, not plain NVFP4")
+        first = (self.layout.expert(0, role) for role in self.family.projections)
+        for at in (self.layout.router, *first, *self.layout.shared.values()):
+            if lacked := self._lacked(at.weight):
+                return CheckpointError(
+                    f"{source} has {name} but no {lacked}: that layout of a block is not known"
+                )
         return CheckpointError(f"{source} has {name}, which config.json does not account for")
+
+    def _lacked(self, weight: str) -> str | None:
+        """A tensor that this weight needs, and the files do not have."""
+        names, shards = Names(weight, self._shards), self._shards
+        needed = list(self._mxfp4(weight) or [names.codes])
+        if needed == [names.codes] and names.codes in shards and shards.dtype(names.codes) == "U8":
+            needed += [
+                names.block_scales,
+                names.divisor if names.divisor in shards else names.multiplier,
+            ]
+        return next((name for name in needed if name not in shards), None)

@@ -207,7 +207,7 @@ class Shards:
                 + (why or "; pickled weights are not read")
             )
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._file_of
 
     def __iter__(self) -> Iterator[str]:

@@ -3,11 +3,14 @@
 The exit status is 1 if anything is wrong.
 """
 
+import json
 import math
 from argparse import ArgumentParser, Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -16,9 +19,9 @@ from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, MoEConfig
 from paddle_moe_ops.checkpoint.checkpoint import describe_layers
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
-from paddle_moe_ops.checkpoint.folder import expand_home
+from paddle_moe_ops.checkpoint.folder import expand_home, is_hub_id
 from paddle_moe_ops.checkpoint.load import float_type_of
-from paddle_moe_ops.checkpoint.matrices import Matrices, read_input_scale
+from paddle_moe_ops.checkpoint.matrices import Matrices, Stored, read_input_scale
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.cli.text import print_fact, size
@@ -27,17 +30,36 @@ _NVFP4_BYTES = 9 / 16  # for each weight: half a byte, and its share of a block 
 _GLOBAL_SCALE_BYTES = 4  # which count where each row has one
 _MAX_PROBLEMS = 20
 
+Report = dict[str, Any]  # docs/checkpoints.md lists its keys
+
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", type=expand_home, help="a checkpoint's folder")
+    parser.add_argument(
+        "path", metavar="SOURCE", help="a checkpoint's folder, or a Hugging Face id to download"
+    )
+    parser.add_argument("--revision", help="a Hugging Face id's branch, tag or commit")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(options: Namespace) -> int:
-    if not options.path.is_dir():
-        raise CheckpointError(f"{options.path} is not a folder")
-    checkpoint = Checkpoint(options.path)
-    layers, problems = checkpoint.moe_layers(), _Problems()
-    if not layers:
+    try:
+        if not (is_hub_id(options.path) or expand_home(options.path).is_dir()):
+            raise CheckpointError(f"{options.path} is not a folder")
+        report = _examine(Checkpoint(options.path, revision=options.revision))
+    except CheckpointError as error:
+        if not options.json:
+            raise
+        report = {"source": options.path, "problems": [str(error)]}
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+    return int(bool(report["problems"]))
+
+
+def _examine(checkpoint: Checkpoint) -> Report:
+    layers, drafts, problems = checkpoint.moe_layers(), checkpoint.draft_layers(), _Problems()
+    if not layers + drafts:
         problems.found["there is no MoE layer"] = None
     stored = 0
     files = checkpoint.shards.by_file()
@@ -47,36 +69,78 @@ def run(options: Namespace) -> int:
         checkpoint.shards.close()
     needed: Counter[str] = Counter()
     input_scales: list[float] = []
-    w4a4_problems = _Problems()
-    for layer in tqdm(layers, unit=" layers", disable=None, leave=False):
+    w4a4_problems, blocks = _Problems(), defaultdict(list)
+    for layer in tqdm(layers + drafts, unit=" layers", disable=None, leave=False):
         with problems.noted():
-            reader = MoEReader(checkpoint, layer)
-            needed += _check(reader)
-            input_scales += _input_scales(reader)
-            with w4a4_problems.noted():
-                reader.require_upright_input_scales()
+            whole = MoEReader(checkpoint, layer)
+            blocks[config := whole.stored_config()].append(layer)
+            for reader in whole.with_images():
+                needed += _check(reader, config.row_scales)
+                with w4a4_problems.noted():
+                    input_scales += _input_scales(reader)
+                    reader.require_upright_input_scales()
         checkpoint.shards.close()
 
+    unusable = int(np.count_nonzero(~is_usable_scale(np.array(input_scales, np.float32))))
+    if unusable == len(input_scales):
+        w4a4_problems.found["there are no activation scales"] = None
     unnamed = "quantized, by no config" if checkpoint.is_quantized else "unquantized"
-    print_fact("family", checkpoint.architecture.model_type)
-    print_fact("format", checkpoint.format.name or unnamed)
-    print_fact("files", f"{len(files)}, with {size(stored)} of tensors")
-    print_fact("layers", describe_layers(layers))
-    _print_block(checkpoint.architecture.moe)
-    if needed:
+    return {
+        "source": checkpoint.folder.name,
+        "commit": checkpoint.folder.commit,
+        "family": checkpoint.architecture.model_type,
+        "format": checkpoint.format.name or unnamed,
+        "files": len(files),
+        "stored_bytes": stored,
+        "layers": layers,
+        "draft_layers": drafts,
+        "blocks": [
+            {"layers": numbers, "config": asdict(config)}
+            for config, numbers in (blocks or {checkpoint.architecture.moe: []}).items()
+        ],
+        "memory_bytes": dict(needed),
+        "w4a4": {
+            "activation_scales": len(input_scales),
+            "unusable": unusable,
+            "problem": next(iter(w4a4_problems.found), None),
+        },
+        "problems": list(problems.found),
+    }
+
+
+def _print(report: Report) -> None:
+    print_fact("family", report["family"])
+    print_fact("format", report["format"])
+    if report["commit"]:
+        print_fact("commit", report["commit"])
+    print_fact("files", f"{report['files']}, with {size(report['stored_bytes'])} of tensors")
+    print_fact("layers", describe_layers(report["layers"]))
+    if report["draft_layers"]:
+        print_fact("drafts", describe_layers(report["draft_layers"]))
+    # By arithmetic alone: `memory` tells how the weights are held.
+    kinds: dict[MoEConfig, list[int]] = defaultdict(list)
+    for block in report["blocks"]:
+        config = replace(MoEConfig(**block["config"]), unquantized=(), row_scales=False)
+        kinds[config] += block["layers"]
+    for config, layers in kinds.items():
+        _print_block(config, f"in {describe_layers(sorted(layers))}, " * (len(kinds) > 1))
+    if needed := report["memory_bytes"]:
         parts = ", ".join(f"{size(count)} of {kind}" for kind, count in needed.items())
-        print_fact("memory", f"{size(needed.total())} for the MoE blocks, before padding: {parts}")
-    if w4a4_problems.found:
-        print_fact("w4a4", f"not possible: {next(iter(w4a4_problems.found))}")
-    elif input_scales:
-        _print_input_scales(input_scales)
-    for problem in list(problems.found)[:_MAX_PROBLEMS]:
+        total = size(sum(needed.values()))
+        print_fact("memory", f"{total} for the MoE blocks, before padding: {parts}")
+    # Bad activation scales are no problem, as W4A16 has no use for them.
+    count, unusable, problem = report["w4a4"].values()
+    if problem and needed:
+        print_fact("w4a4", f"not possible: {problem}")
+    elif count:
+        print_fact("w4a4", f"{unusable} of {count} activation scales are missing or unusable")
+    problems = report["problems"]
+    for problem in problems[:_MAX_PROBLEMS]:
         print_fact("problem", problem)
-    if (more := len(problems.found) - _MAX_PROBLEMS) > 0:
+    if (more := len(problems) - _MAX_PROBLEMS) > 0:
         print_fact("problem", f"and {more} more")
-    if not problems.found:
+    if not problems:
         print_fact("problems", "none")
-    return int(bool(problems.found))
 
 
 class _Problems:
@@ -93,57 +157,63 @@ class _Problems:
             self.found[str(error)] = None
 
 
-def _check(reader: MoEReader) -> Counter[str]:
+def _groups(reader: MoEReader) -> Iterator[tuple[str, list[Stored]]]:
+    """A module's name, and one projection of it at a time: FP8 is decoded as it is read."""
+    for role in reader.family.projections:
+        yield "experts", reader.routed(role)
+        if shared := reader.shared(role):
+            yield "shared_experts", [shared]
+    for module, weight in zip(LATENT_MODULES, reader.latent(), strict=False):
+        yield module, [weight]
+
+
+def _check(reader: MoEReader, row_scales: bool) -> Counter[str]:
     """Read all that loading would, and return the bytes that it would take, by kind."""
     needed: Counter[str] = Counter()
-    roles, unquantized = reader.family.projections, reader.unquantized()
-    row_scales = reader.has_mxfp4()
-    modules = {
-        "experts": [weight for role in roles for weight in reader.routed(role)],
-        "shared_experts": list(filter(None, map(reader.shared, roles))),
-    }
-    modules |= {
-        name: [weight] for name, weight in zip(LATENT_MODULES, reader.latent(), strict=False)
-    }
-    for module, weights in modules.items():
+    counts: Counter[str] = Counter()
+    unquantized, dtypes = reader.unquantized(), defaultdict(set)
+    for module, weights in _groups(reader):
         floats = [weight for weight in weights if not isinstance(weight.values, Matrices)]
         for weight in floats:
             largest_magnitude(weight.name, np.asarray(weight.values))
         count = sum(math.prod(weight.shape) for weight in weights)
-        kind = "latent projections" if module in LATENT_MODULES else "experts"
         if module in unquantized:
-            needed[f"unquantized {kind}"] += count * float_type_of(weights).itemsize
-        elif weights:
-            label = f"{kind}, once quantized" if floats else f"NVFP4 {kind}"
+            counts[module] += count
+            dtypes[module].add(float_type_of(weights))
+        else:
+            label = f"{_kind(module)}, once quantized" if floats else f"NVFP4 {_kind(module)}"
             rows = sum(weight.shape[0] for weight in weights) if row_scales else 0
             needed[label] += int(count * _NVFP4_BYTES) + rows * _GLOBAL_SCALE_BYTES
+    for module, count in counts.items():
+        dtype = dtypes[module].pop() if len(dtypes[module]) == 1 else np.dtype(np.float32)
+        needed[f"unquantized {_kind(module)}"] += count * dtype.itemsize
     needed["routers and biases"] = sum(array.nbytes for array in reader.small_tensors())
     return needed
 
 
+def _kind(module: str) -> str:
+    return "latent projections" if module in LATENT_MODULES else "experts"
+
+
 def _input_scales(reader: MoEReader) -> list[float]:
     """Those that W4A4 would read."""
-    weights = [*reader.weights("up"), *reader.weights("down"), *reader.latent()]
-    quantized = (weight for weight in weights if isinstance(weight.values, Matrices))
-    return [read_input_scale(reader.checkpoint.shards, weight.name) for weight in quantized]
+    layout, floats = reader.layout, reader.unquantized()
+    modules = {module: [location] for module, location in layout.latent.items()}
+    modules["experts"] = [layout.expert(e, role) for role in ("up", "down") for e in reader.kept]
+    modules["shared_experts"] = [at for role, at in layout.shared.items() if role != "gate"]
+    quantized = (at for module, ats in modules.items() if module not in floats for at in ats)
+    return [read_input_scale(reader.checkpoint.shards, location) for location in quantized]
 
 
-def _print_input_scales(scales: list[float]) -> None:
-    """Bad ones are no problem, as W4A16 has no use for them."""
-    bad = np.count_nonzero(~is_usable_scale(np.array(scales, np.float32)))
-    if bad == len(scales):
-        print_fact("w4a4", "not possible: there are no activation scales")
-    else:
-        print_fact("w4a4", f"{bad} of {len(scales)} activation scales are missing or unusable")
-
-
-def _print_block(c: MoEConfig) -> None:
+def _print_block(c: MoEConfig, layers: str) -> None:
+    images = f"; {c.num_image_experts} more for images, I = {c.image_intermediate_size}"
     print_fact(
         "experts",
-        f"{c.num_experts} routed and {c.num_shared_experts} shared, "
+        f"{layers}{c.num_experts} routed and {c.num_shared_experts} shared, "
         f"H = {c.hidden_size}, I = {c.intermediate_size}, {c.activation}"
         + (f" with a limit of {c.limit:g}" if c.limit else "")
-        + (f", in a latent space of {c.latent_size}" if c.latent_size else ""),
+        + (f", in a latent space of {c.latent_size}" if c.latent_size else "")
+        + (images if c.num_image_experts else ""),
     )
     routing = {
         f"top {c.top_k} by {c.scoring}": True,

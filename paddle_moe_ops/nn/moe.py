@@ -24,12 +24,13 @@ from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
-from paddle_moe_ops.functional._arguments import as_int, dtype_name, is_w4a4
+from paddle_moe_ops.functional._arguments import as_float, as_int, dtype_name, is_w4a4
 from paddle_moe_ops.functional.block import can_run_block, moe_block
 from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
 from paddle_moe_ops.functional.route import TopK
 from paddle_moe_ops.functional.unquantized import FloatExperts
+from paddle_moe_ops.nn._composed import composed_route, image_mask, is_composed, only, rms_norm
 from paddle_moe_ops.nn.packed_layer import PackedLayer
 
 
@@ -51,8 +52,14 @@ class NVFP4MoE(PackedLayer):
             then lead there and back, and the router and the shared experts still see H.
         router_bias: whether the router adds one to its logits.
         correction_bias: whether it adds one to the scores, for the choice alone.
+        groups_by_best: rank a group of experts by its best score, not the sum of its best two.
+        input_norm_eps: if given, the block takes the RMS norm of its input. The experts see that
+            times a gain, and the router sees it as it is.
+        expert_scales: whether each expert has a factor for its routing weight.
+        num_image_experts: routed experts for image tokens, with a router of their own. They are
+            the sublayer `image`, and are `image_intermediate_size` wide.
         unquantized: the modules whose weights are floats, of "experts", "shared_experts",
-            "fc1_latent_proj" and "fc2_latent_proj".
+            "image_experts", "fc1_latent_proj" and "fc2_latent_proj".
         row_scales: whether the NVFP4 matrices have a global scale for each row, as MXFP4 needs.
         precision: "w4a16", which keeps 16-bit activations and is exact in the weights, or "w4a4",
             which also rounds the input of each NVFP4 matrix, with the state's input scales.
@@ -94,6 +101,11 @@ class NVFP4MoE(PackedLayer):
         renormalize: bool = True,
         routed_scaling_factor: float = 1.0,
         weigh_inputs: bool = False,
+        groups_by_best: bool = False,
+        input_norm_eps: float | None = None,
+        expert_scales: bool = False,
+        num_image_experts: int = 0,
+        image_intermediate_size: int | None = None,
         unquantized: Collection[str] = (),
         row_scales: bool = False,
         precision: str = "w4a16",
@@ -130,6 +142,11 @@ class NVFP4MoE(PackedLayer):
             renormalize=renormalize,
             routed_scaling_factor=routed_scaling_factor,
             weigh_inputs=weigh_inputs,
+            groups_by_best=bool(groups_by_best),
+            input_norm_eps=input_norm_eps,
+            expert_scales=bool(expert_scales),
+            num_image_experts=num_image_experts,
+            image_intermediate_size=image_intermediate_size,
             unquantized=tuple(unquantized),
             row_scales=bool(row_scales),
         )
@@ -150,6 +167,9 @@ class NVFP4MoE(PackedLayer):
         # Routing no tokens has the operator check the routing options now, not at the first call.
         logits = paddle.to_tensor(np.zeros((0, num_experts), np.float32), place=paddle.CPUPlace())
         F.moe_route(logits, **self._top_k()._asdict())
+        if num_image_experts:
+            options = self._settings() | asdict(config.of_images())
+            self.image = NVFP4MoE(**options, tp_group=tp_group, ep_group=ep_group)
 
     @classmethod
     def from_pretrained(
@@ -168,7 +188,7 @@ class NVFP4MoE(PackedLayer):
         The checkpoint may be NVFP4, or MXFP4, which is converted, or have no quantized weight at
         all: then its experts are quantized here. What a quantized checkpoint left as floats runs
         as it is stored. To load many layers, pass one `Checkpoint`, whose index is then read once.
-        `revision` is a hub id's branch, tag or commit.
+        `revision` is a hub id's branch, tag or commit. Draft layers follow the model's last.
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
@@ -177,6 +197,8 @@ class NVFP4MoE(PackedLayer):
         groups = {"tp_group": tp_group, "ep_group": ep_group}
         block = cls(**config, precision=precision, batch_invariant=batch_invariant, **groups)
         block._load(reader)
+        if reader.images:
+            block.image._load(reader.images)
         return block
 
     @classmethod
@@ -238,14 +260,40 @@ class NVFP4MoE(PackedLayer):
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of each token's routed experts."""
         weights = self._store.weights()["router"]
-        return self._block.router.run(weights, x, self._top_k(), self.batch_invariant)
+        arguments = weights, x, self._top_k(), self.batch_invariant
+        if is_composed(self.config):
+            return composed_route(self.config, self._block.router, *arguments)
+        return self._block.router.run(*arguments)
 
-    def forward(self, x: Tensor, decode_capacity: int | None = None) -> Tensor:
-        """With `ep_group`, a capacity chooses `ExpertParallel.decode` over `prefill`."""
-        block, weights = self._block, self._store.weights()
+    def forward(
+        self, x: Tensor, decode_capacity: int | None = None, token_type_ids: "Tensor | None" = None
+    ) -> Tensor:
+        """With `ep_group`, a capacity chooses `ExpertParallel.decode` over `prefill`.
+
+        With image experts, `token_type_ids` `[...]` is 0 for text. Without it, all tokens are text.
+        """
+        if token_type_ids is not None:
+            return self._run_text_and_images(x, decode_capacity, token_type_ids)
         if can_run_block(x) and self._is_one_operator():
-            return self._all_reduce(self._run_block(weights, x))
-        ids, scores = self.route(x)
+            return self._all_reduce(self._run_block(self._store.weights(), x))
+        return self._run_routed(x, *self.route(x), decode_capacity)
+
+    def _run_text_and_images(self, x: Tensor, capacity: int | None, types: Tensor) -> Tensor:
+        if not self.config.num_image_experts:
+            raise ValueError("token_type_ids is for a block with image experts, and this has none")
+        is_image, outputs = image_mask(x, types), []
+        for block, chosen in ((self, paddle.logical_not(is_image)), (self.image, is_image)):
+            ids, scores = block.route(x)
+            outputs.append(block._run_routed(x, only(chosen, ids), scores, capacity))
+        return add(*outputs)
+
+    def _run_routed(
+        self, x: Tensor, ids: Tensor, scores: Tensor, decode_capacity: int | None
+    ) -> Tensor:
+        """All that follows the router."""
+        block, weights = self._block, self._store.weights()
+        if (eps := self.config.input_norm_eps) is not None:
+            x = rms_norm(x, weights["input_norm"][WEIGHT], eps, self.batch_invariant)
         if self._ep is None and block.adds_shared_in_finalize():
             shared = self._shared_for_finalize(weights, x)
             return self._all_reduce(self._run_experts(weights, x, ids, scores, None, **shared))
@@ -266,6 +314,7 @@ class NVFP4MoE(PackedLayer):
         c = self.config
         unusual = {
             "latent_size": c.latent_size,
+            "input_norm_eps": c.input_norm_eps,
             "unquantized": c.unquantized,
             "row_scales": c.row_scales,
             "batch_invariant": self.batch_invariant,
@@ -292,7 +341,8 @@ class NVFP4MoE(PackedLayer):
         # On a GPU it sums the gate in another order than a traced or strided call would.
         if self.batch_invariant and self.config.shared_gate:
             return False
-        return self._ep is None and self._block.is_one_operator()
+        is_native = self._ep is None and not is_composed(self.config)
+        return is_native and self._block.is_one_operator()
 
     def _run_block(self, weights: Weights, x: Tensor) -> Tensor:
         block = self._block
@@ -382,7 +432,14 @@ def _require_consistent(c: MoEConfig) -> None:
         raise ValueError("shared_gate multiplies an output, so weigh_inputs must be False")
     if c.limit is not None and not c.gated:
         raise ValueError(f"the activation {c.activation!r} needs a gate, but gated is False")
+    if c.groups_by_best and (c.correction_bias or c.num_experts > 512 or c.top_k > 16):
+        raise ValueError("groups_by_best takes no correction bias, and top 16 of 512 at the most")
+    if c.input_norm_eps is not None and not as_float("input_norm_eps", c.input_norm_eps) > 0:
+        raise ValueError(f"input_norm_eps must be positive, but is {c.input_norm_eps}")
+    if c.image_intermediate_size is not None and not c.num_image_experts:
+        raise ValueError("image_intermediate_size needs image experts, but num_image_experts is 0")
     modules = ["experts"] + ["shared_experts"] * bool(c.num_shared_experts)
+    modules += ["image_experts"] * bool(c.num_image_experts)
     modules += LATENT_MODULES if c.latent_size else ()
     if unknown := [name for name in c.unquantized if name not in modules]:
         raise ValueError(f"unquantized may name {', '.join(modules)}, but names {unknown[0]!r}")

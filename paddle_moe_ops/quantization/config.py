@@ -11,6 +11,7 @@ from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     StoredLayer,
     find_shards,
 )
+from paddle_moe_ops._integrations.fastdeploy.restatement import restatement_of
 from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD, setting
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.formats import Format
@@ -127,7 +128,8 @@ class NVFP4Config:
             return None
         if folder not in self._stored:
             shards = find_shards(folder)
-            self._stored[folder] = CheckpointIndex(shards).layers() if shards else None
+            index = CheckpointIndex(shards, restatement_of(folder)) if shards else None
+            self._stored[folder] = index.layers() if index else None
         return self._stored[folder]
 
 

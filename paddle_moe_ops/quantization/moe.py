@@ -7,7 +7,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops._integrations.fastdeploy import deep_ep, routing, stacks_loader
+from paddle_moe_ops._integrations.fastdeploy import deep_ep, pulling_loader, routing
 from paddle_moe_ops._integrations.fastdeploy.experts_loader import ExpertsLoader
 from paddle_moe_ops._integrations.fastdeploy.settings import require_servable, setting
 from paddle_moe_ops._weights.submodules import Experts
@@ -56,13 +56,13 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
     ) -> None:
         """Add `up_gate_proj_*` and `down_proj_*` for this rank's sizes. Gate's rows come first.
 
-        gpt-oss's layers, inside FastDeploy, get none: their weights are read from the files.
+        Inside FastDeploy, a layer whose experts are read straight from the files gets none.
         """
         from_floats = self.quant_config.quantize_on_load
         require_servable(layer, dense=False, from_floats=from_floats)
-        if stacks_loader.is_for(layer):
+        if pulling_loader.is_for(layer):
             layer.nvfp4_routing = routing.of_checkpoint(layer)
-            layer.nvfp4_loader = stacks_loader.StacksLoader(layer)
+            layer.nvfp4_loader = pulling_loader.PullingLoader(layer)
             return
         activation = getattr(layer, "activation", "swiglu")
         if activation != "swiglu" or getattr(layer, "with_bias", False):
@@ -179,8 +179,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
             ids, weights = runner.moe_select(layer, logits.astype("float32"))
             return ids, weights
         bias = getattr(layer, "gate_correction_bias", None)  # ERNIE sets it after construction
-        settings = layer.nvfp4_routing or routing.of_layer(layer)
-        return F.moe_route(logits, layer.top_k, correction_bias=bias, **settings._asdict())
+        return (layer.nvfp4_routing or routing.of_layer(layer)).choose(logits, bias)
 
 
 def _ready(runner: Any) -> Any:

@@ -211,10 +211,10 @@ def test_pickled_weights_are_not_opened(folder):
             {
                 "quantization_config": {
                     "quant_algo": "MIXED_PRECISION",
-                    "quantized_layers": {EXPERT: {"quant_algo": "FP8"}},
+                    "quantized_layers": {EXPERT: {"quant_algo": "INT8"}},
                 }
             },
-            "up_proj is quantized as FP8",
+            "up_proj is quantized as INT8",
         ),
     ],
 )

@@ -159,6 +159,24 @@ def test_inspect_describes_and_needs_no_paddle():
         assert line in done.stdout.splitlines()
 
 
+def test_inspect_as_json(command, tmp_path):
+    status, text = command("inspect", "--json", folder := copy_of("mixtral_modelopt", tmp_path))
+    report = json.loads(text)
+    assert (status, report["family"], report["layers"], report["problems"]) == (
+        0,
+        "mixtral",
+        [0],
+        [],
+    )
+    # 8 experts of three 96 x 32 matrices at 4.5 bits, and a router in bfloat16.
+    assert report["memory_bytes"] == {"NVFP4 experts": 41472, "routers and biases": 1536}
+    assert report["w4a4"] == {"activation_scales": 16, "unusable": 0, "problem": None}
+    with altered(folder) as tensors:
+        tensors["model.layers.0.block_sparse_moe.\x9b"] = np.ones(1, "f")
+    status, text = command("inspect", "--json", folder)
+    assert (status, text.isascii(), len(json.loads(text)["problems"])) == (1, True, 1)
+
+
 def test_inspect_lists_every_damaged_layer_and_shard(command, tmp_path):
     folder = copy_of("qwen3_moe_modelopt", tmp_path)
     shards = sorted(folder.glob("*.safetensors"))

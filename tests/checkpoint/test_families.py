@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 import reference
-from files import CHECKPOINTS, WEIGHTS, altered, copy_of, edit, expected_of, read_tensors
+from files import CHECKPOINTS, COMPOSED, WEIGHTS, altered, copy_of, edit, expected_of, read_tensors
 from reference_fp8 import expected_once_loaded
 from tensors import (
     HALF_TYPES,
@@ -24,7 +24,7 @@ from paddle_moe_ops.checkpoint.load import stack_of
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.nn import NVFP4MoE
 
-ALL = sorted(folder.name for folder in CHECKPOINTS.iterdir())
+ALL = sorted(folder.name for folder in CHECKPOINTS.iterdir() if folder.name not in COMPOSED)
 QUANTIZED = [name for name in ALL if not name.endswith("bf16")]
 FLOAT = [name for name in ALL if "out_nvfp4" in expected_of(name)[1]]
 # One of each way in which a block's parts go together.
@@ -92,7 +92,7 @@ def run_in_numpy(reader, x, stored=None, activation=None):
 
 
 def test_every_family_has_a_checkpoint():
-    tested = {Checkpoint(CHECKPOINTS / name).architecture.model_type for name in ALL}
+    tested = {Checkpoint(CHECKPOINTS / name).architecture.model_type for name in (*ALL, *COMPOSED)}
     assert set(FAMILIES) - tested == {"kimi_k2"}  # which the last test has
 
 
@@ -183,7 +183,10 @@ def test_swiglu_limit(device):
 def test_swiglu_limit_is_heeded_in_every_gated_family(device, tmp_path, name):
     edit((folder := copy_of(name, tmp_path)) / "config.json", swiglu_limit=0.5)
     layer, unclamped = expected_of(name)
-    x, activation = unclamped["x"], "swigluoai" if "gpt_oss" in name else "clamped_swiglu"
+    x, activation = (
+        unclamped["x"],
+        "swigluoai" if "gpt_oss" in name or "_m3" in name else "clamped_swiglu",
+    )
     reader = MoEReader(Checkpoint(CHECKPOINTS / name), layer)
     expected = run_in_numpy(reader, x, activation=(activation, 0.5))
     assert relative_error(unclamped["out"], expected) > 0.1

@@ -143,6 +143,17 @@ def test_quantize_takes_weights_and_other_files_from_one_commit(hub, tmp_path, m
     assert exported.keys() <= read_tensors(out / WEIGHTS).keys()
 
 
+def test_inspect(hub, capsys):
+    hub.refs["main"] = NEW
+    assert main(["inspect", ID, "--revision", "v1", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["commit"], report["layers"], report["files"]) == (OLD, [0, 1], 3)
+    assert main(["inspect", ID]) == 0
+    assert f"compressed-tensors NVFP4\ncommit:   {NEW}" in capsys.readouterr().out
+    assert main(["inspect", ID, "--revision", "v2", "--json"]) == 1
+    assert "did not give its config.json" in json.loads(capsys.readouterr().out)["problems"][0]
+
+
 def test_offline_what_was_fetched_loads_and_the_rest_is_not_called_missing(hub, monkeypatch):
     NVFP4MoE.from_pretrained(ID, 1, revision="v1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

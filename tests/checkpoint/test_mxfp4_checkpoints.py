@@ -98,7 +98,7 @@ def test_a_missing_tensor_is_named(cpu, tmp_path, name, lost):
         (CT, DOWN[CT][0] + "zero_point", np.ones((96, 1), "u1"), "zero_point, which config"),
         (V4, DOWN[V4][0] + "scale", np.ones((256, 1), "f"), "must be U8 or F8_E8M0, but is F32"),
         (V4, "layers.0.ffn.shared_experts.w2.scale", np.full((2, 1), 255, "u1"), "w2.* holds NaN"),
-        (GPT_OSS, DOWN[GPT_OSS][0][:-1], np.ones((8, 64, 96), "f"), "down_proj, which config"),
+        (GPT_OSS, DOWN[GPT_OSS][0][:-1], np.ones((8, 64, 96), "f"), "_blocks and .*down_proj,"),
     ],
 )
 def test_a_wrong_tensor_is_named(cpu, tmp_path, name, key, value, message):

@@ -40,7 +40,7 @@ RIVALS = {
     "experts_per_token": (1, 2),
     "num_experts_per_tok_per_layer": ([1, 1], [2, 2]),
     "block_configs": ([{"num_experts_per_tok": 1}], [{"num_experts_per_tok": 2}]),
-    "per_layer_config": ({"1": {"swiglu_limit": 0.5}}, {"1": {"swiglu_limit": 0.25}}),
+    "per_layer_config": ({"0": {"swiglu_limit": 0.5}}, {"0": {"swiglu_limit": 0.25}}),
     "n_group": (2, 4),
     "num_expert_group": (2, 4),
     "n_shared_experts": (0, 1),
@@ -54,6 +54,10 @@ def test_no_setting_is_ignored(tmp_path, model_type):
     plain = {"model_type": model_type, "num_experts": 8, "num_experts_per_tok": 2}
     plain |= {"n_group": 1, "topk_group": 1, "hidden_size": 96, "intermediate_size": 32}
     plain |= {"shared_expert_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32}
+
+    plain |= {"moe_intermediate_size": 32, "shared_intermediate_size": 32}
+    if model_type == "deepseek_v2":  # in which groups count only under this method
+        plain |= {"n_group": 2, "topk_method": "group_limited_greedy"}
 
     def block(**changes):
         (tmp_path / "config.json").write_text(json.dumps(plain | changes))

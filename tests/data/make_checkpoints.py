@@ -35,7 +35,9 @@ CONFIGS = ("config.json", "hf_quant_config.json")
 CT_SCHEME = ct.preset_name_to_scheme("NVFP4A16", ["Linear"])
 BLOCK_NAME = r"layers\.(\d+)\.(?:mlp|block_sparse_moe|feed_forward|mixer)"
 # Not the vision tower's, nor Nemotron's attention, which is also called a mixer.
-FEED_FORWARD = re.compile(rf"(?!.*vision).*{BLOCK_NAME}\.(?![qkvo]_proj)")
+GEMMA_PARTS = r"layers\.\d+\.(?:router|experts|pre_feedforward_layernorm_2)\."
+TOWERS = "vision_tower|vision_model|visual"
+FEED_FORWARD = re.compile(rf"(?!.*(?:{TOWERS})).*(?:{BLOCK_NAME}\.(?![qkvo]_proj)|{GEMMA_PARTS})")
 
 COMMON = {
     "hidden_size": HIDDEN,
@@ -57,6 +59,7 @@ LATENT_ATTENTION = {
 }
 SPARSE_ATTENTION = {"index_n_heads": 2, "index_head_dim": 32, "index_topk": 8}
 TWO_OF_FOUR_GROUPS = {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+TWO_OF_FOUR = {"num_experts": 4, "num_experts_per_tok": 2}
 DEEPSEEK = {
     **SPLIT_WIDTHS,
     "n_routed_experts": 8,
@@ -143,6 +146,75 @@ FAMILIES = {
         "num_experts_per_tok": 1,
     },
     "granitemoe": {"intermediate_size": WIDTH, "num_local_experts": 8, "num_experts_per_tok": 3},
+    "olmoe": {"intermediate_size": WIDTH, **TWO_OF_FOUR},
+    "qwen3_next": {
+        **SPLIT_WIDTHS,
+        **TWO_OF_FOUR,
+        "shared_expert_intermediate_size": WIDTH,
+        "layer_types": ["full_attention"],
+        "head_dim": 32,
+    },
+    "qwen3_vl_moe": {
+        **SPLIT_WIDTHS,
+        **TWO_OF_FOUR,
+        "head_dim": 32,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]},
+    },
+    "glm4_moe_lite": {
+        **SPLIT_WIDTHS,
+        **LATENT_ATTENTION,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "mlp_layer_types": ["sparse"],
+    },
+    "deepseek_v2": {
+        **SPLIT_WIDTHS,
+        **LATENT_ATTENTION,
+        **TWO_OF_FOUR_GROUPS,
+        "n_routed_experts": 8,
+        "topk_method": "group_limited_greedy",
+        "routed_scaling_factor": 4.0,
+    },
+    "mistral3": {
+        "model_type": "mistral4",
+        **SPLIT_WIDTHS,
+        **LATENT_ATTENTION,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.5,
+    },
+    "minimax_m3_vl": {
+        "intermediate_size": WIDTH,
+        "shared_intermediate_size": 48,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 32,
+        "rotary_dim": 16,
+    },
+    "gemma4": {
+        **SPLIT_WIDTHS,
+        "intermediate_size": 16,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "head_dim": 32,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+    },
+    "ernie4_5_vl_moe": {
+        "moe_intermediate_size": [48, WIDTH],
+        "moe_num_experts": 4,
+        "moe_k": 2,
+        "moe_num_shared_experts": 1,
+        "mlp_layer_types": ["sparse"],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 8, 8]},
+    },
+}
+FAMILIES["nemotron_h_omni"] = FAMILIES["nemotron_h"] | {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
 }
 
 # Families published inside a multimodal wrapper, with a vision tower that is built and dropped.
@@ -155,6 +227,16 @@ VISION = {
 WRAPPERS = {
     "qwen3_5_moe": {"vision_config": {**VISION, "out_hidden_size": HIDDEN}},
     "kimi_k25": {"vision_config": VISION, "projection_hidden_size": 32},
+    "qwen3_vl_moe": {"vision_config": {**VISION, "depth": 1, "out_hidden_size": HIDDEN}},
+    "minimax_m3_vl": {"vision_config": VISION, "projector_hidden_size": 32},
+    "mistral3": {"vision_config": {**VISION, "head_dim": 16}},
+    "gemma4": {"vision_config": None},
+    "ernie4_5_vl_moe": {"vision_config": {**VISION, "depth": 1, "num_heads": 2}},
+    "nemotron_h_omni": {
+        "vision_config": {**VISION, "video_temporal_patch_size": 2},
+        "vision_hidden_size": 32,
+        "projector_hidden_size": 32,
+    },
     "llama4": {
         "vision_config": {
             **VISION,
@@ -223,6 +305,16 @@ CASES = [
     Case("nemotron_h", "bf16", {"moe_latent_size": 48}),
     Case("mixtral", "bf16", {"num_local_experts": 4}),
     Case("deepseek_v3", "ct"),
+    Case("olmoe", "modelopt"),
+    Case("qwen3_next", "modelopt"),
+    Case("qwen3_vl_moe", "modelopt"),
+    Case("glm4_moe_lite", "modelopt", bias_limit=0.1),
+    Case("deepseek_v2", "modelopt"),
+    Case("mistral3", "modelopt"),
+    Case("minimax_m3_vl", "modelopt", x_std=4.0, bias_limit=0.1),
+    Case("nemotron_h_omni", "modelopt", bias_limit=0.1),
+    Case("gemma4", "modelopt", x_std=4.0),
+    Case("ernie4_5_vl_moe", "modelopt", bias_limit=0.06),
 ]
 
 
@@ -263,6 +355,10 @@ def random_like(case, name, tensor):
     if name.endswith(("correction_bias", "router.bias")):
         steps = torch.linspace(-case.bias_limit, case.bias_limit, tensor.numel())
         return steps[noise.argsort()]
+    if name.endswith(("router.scale", "per_expert_scale", "layernorm_2.weight")):
+        return 1 + 0.3 * noise
+    if name.endswith("router.proj.weight"):  # Gemma's, whose input has a length of 1
+        return noise
     if name.endswith("bias"):
         return noise
     if name.endswith(("gate.weight", "router.weight")):
@@ -284,11 +380,32 @@ def export_modelopt(case, source, target, recipe=mtq.NVFP4_DEFAULT_CFG):
     tokens = torch.randint(3, VOCABULARY, (8, 32))
     mtq.quantize(model, recipe, lambda model: model(input_ids=tokens, use_cache=False))
     export_hf_checkpoint(model, export_dir=target)
+    if case.model_type == "ernie4_5_vl_moe":
+        save_weights(as_ernie_is_published(load_file(target / WEIGHTS)), target)
     if case.rename:
         tensors = load_file(target / WEIGHTS)
         save_weights({name.replace(*case.rename): t for name, t in tensors.items()}, target)
         for name in CONFIGS:
             (target / name).write_text((target / name).read_text().replace(*case.rename))
+
+
+def as_ernie_is_published(tensors):
+    """The exporter keeps ERNIE-4.5-VL's names in memory, which transformers cannot load."""
+    count, published = FAMILIES["ernie4_5_vl_moe"]["moe_num_experts"], {}
+    for name, tensor in tensors.items():
+        match = re.fullmatch(r"(.*)\.(text|vision)_moe\.(.*)", name)
+        block, kind, part = match.groups() if match else (None, None, None)
+        if not match:
+            published[name] = tensor
+        elif part == "gate.weight":
+            published[f"{block}.{part}{'_1' * (kind == 'vision')}"] = tensor.T.contiguous()
+        elif part.endswith("correction_bias"):
+            both = [tensors[f"{block}.{kind}_moe.{part}"] for kind in ("text", "vision")]
+            published[f"{block}.{part.removeprefix('gate.')}"] = torch.cat(both)
+        else:
+            _, number, rest = part.split(".", 2)
+            published[f"{block}.experts.{int(number) + count * (kind == 'vision')}.{rest}"] = tensor
+    return {name.replace("language_model.", ""): t for name, t in published.items()}
 
 
 def as_linears(tensors):
@@ -374,17 +491,25 @@ def decode_ct(tensors):
     return decoded
 
 
-def stack_granite(tensors):
-    """ModelOpt exports Granite's experts one by one, but transformers loads only stacks."""
+# ModelOpt exports these families' experts one by one, but transformers loads only these stacks.
+ONLY_STACKS = {
+    "granitemoe": ("input_linear.weight", "output_linear.weight"),
+    "qwen3_vl_moe": ("experts.gate_up_proj", "experts.down_proj"),
+    "mistral3": ("experts.gate_up_proj", "experts.down_proj"),
+    "gemma4": ("experts.gate_up_proj", "experts.down_proj"),
+}
+
+
+def stack_experts(tensors, gate_up_name, down_name):
     suffix = "experts.0.gate_proj.weight"
     for block in [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]:
-        experts = range(len(tensors[f"{block}router.layer.weight"]))
+        experts = range(sum(name.startswith(f"{block}experts.") for name in tensors) // 3)
         gate, up, down = (
             torch.stack([tensors.pop(f"{block}experts.{e}.{part}_proj.weight") for e in experts])
             for part in ("gate", "up", "down")
         )
-        tensors[f"{block}input_linear.weight"] = torch.cat([gate, up], dim=1)
-        tensors[f"{block}output_linear.weight"] = down
+        tensors[block + gate_up_name] = torch.cat([gate, up], dim=1)
+        tensors[block + down_name] = down
 
 
 @dataclass(frozen=True)
@@ -400,12 +525,51 @@ PRODUCERS = {
 }
 
 
+class GemmaBlock(torch.nn.Module):
+    """Gemma-4 has no module for its MoE. This runs a layer, and takes its experts' output."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.router, self.experts = layer, layer.router, layer.experts
+        # Attention then adds nothing to the residual.
+        layer.self_attn.forward = lambda hidden_states, **_: (0 * hidden_states, None)
+
+    def forward(self, x):
+        outputs = []
+        with self.experts.register_forward_hook(lambda _, __, out: outputs.append(out)):
+            self.layer(x)
+        return outputs[0]
+
+
+class ErnieBlock(torch.nn.Module):
+    """ERNIE-4.5-VL's, for tokens that are all text or all images."""
+
+    def __init__(self, block, images):
+        super().__init__()
+        routed = block.vision_moe if images else block.text_moe
+        self.block, self.images, self.router, self.experts = (
+            block,
+            images,
+            routed.gate,
+            routed.experts,
+        )
+
+    def forward(self, x):
+        return self.block(x, torch.full(x.shape[:-1], self.images))
+
+
 def moe_blocks(model):
-    return {
-        int(match[1]): module
-        for name, module in model.named_modules()
-        if (match := re.search(rf"{BLOCK_NAME}$", name)) and hasattr(module, "experts")
-    }
+    """By the keys of their expected values."""
+    blocks = {}
+    for name, module in model.named_modules():
+        if (match := re.search(r"layers\.(\d+)$", name)) and hasattr(module, "experts"):
+            blocks[f"layer{match[1]}."] = GemmaBlock(module)
+        elif (match := re.search(rf"{BLOCK_NAME}$", name)) and hasattr(module, "experts"):
+            blocks[f"layer{match[1]}."] = module
+        elif match and hasattr(module, "vision_moe"):
+            blocks[f"layer{match[1]}."] = ErnieBlock(module, images=0)
+            blocks[f"layer{match[1]}.image_"] = ErnieBlock(module, images=1)
+    return blocks
 
 
 def run_block(block, x):
@@ -465,12 +629,12 @@ def expected_values(case, model):
     blocks = moe_blocks(model)
     x = draw_tokens(blocks.values(), case.x_std)
     values = {"x": x.numpy()}
-    for layer, block in blocks.items():
-        values[f"layer{layer}.out"], values[f"layer{layer}.topk_ids"] = run_block(block, x)
+    for key, block in blocks.items():
+        values[f"{key}out"], values[f"{key}topk_ids"] = run_block(block, x)
         if case.producer == "bf16":
             for matrix in expert_matrices(case.model_type, block):
                 matrix.copy_(round_to_nvfp4(matrix))
-            values[f"layer{layer}.out_nvfp4"] = run_block(block, x)[0]
+            values[f"{key}out_nvfp4"] = run_block(block, x)[0]
     return values
 
 
@@ -500,8 +664,8 @@ def make(case, folder, scratch):
 
     # The reference loads the export's own names, so transformers decides what each one means.
     decoded = producer.decode(tensors)
-    if case.model_type == "granitemoe":
-        stack_granite(decoded)
+    if case.model_type in ONLY_STACKS:
+        stack_experts(decoded, *ONLY_STACKS[case.model_type])
     save_weights(decoded, source)
     expected = expected_values(case, load(case, source, torch.float32))
 

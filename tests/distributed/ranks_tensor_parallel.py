@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import pytest
 from collective_graphs import CAN_CAPTURE, check_graphs
-from files import CHECKPOINTS, expected_of
+from files import CHECKPOINTS, COMPOSED, expected_of
 from reference_fp8 import expected_once_loaded
 from tensors import GPU, HALF_TYPES, W4A4_TOLERANCE, assert_close, floats, tensor
 
@@ -42,6 +42,8 @@ def check_every_family(group):
     ):
         layer, expected = expected_once_loaded(name)
         x, out = expected["x"], expected.get("out_nvfp4", expected["out"])
+        if name in COMPOSED and paddle.device.get_device() != "cpu":
+            continue
         if name != "qwen3_moe_bf16":  # which has no output for quantized weights
             block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, tp_group=group)
             assert_close(block(tensor(x, "float16")), out, "float16")

@@ -30,6 +30,7 @@ from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMetho
 from fastdeploy.model_executor.model_loader import default_loader_v1
 from files import WEIGHTS, altered, edit, expected_of, write_tensors
 from invariance import every_call_asks
+from layouts import relayout, rename
 from reference_quantizer import quantize
 from tensors import assert_close, captured, floats, nvfp4, overwrite, rounded, tensor
 from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
@@ -139,6 +140,114 @@ def test_published_checkpoints(device, tmp_path, name, attention):
     assert nvfp4_layers(model) == {n for n in linear_layers(model) if is_nvfp4 or ".mlp." in n}
     run_block([model], name)
     check_linear_layers(model, tensors)
+
+
+STACKS = {"stack": "short", "fused": "gate_up_proj", "compressed": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "prefix"),
+    [
+        (SPLIT, STACKS, "model.language_model.language_model."),
+        (SPLIT, None, "language_model.model."),
+        (DEEPSEEK, {"stack": "modelopt", "fused": "gate_up_proj", "transposed": True}, "model."),
+        (DEEPSEEK, {"names": ("w1", "w3", "w2")}, ""),
+        (ERNIE, {"fused": "gate_up_proj"}, "model."),
+        ("gpt_oss_modelopt", {"interleaved": True}, "model."),
+    ],
+)
+def test_other_layouts(device, tmp_path, name, layout, prefix):
+    stored = whole_model(name, tmp_path, "modelopt")
+    with altered(tmp_path) as tensors:
+        if layout:
+            relayout(tensors, **layout)
+        rename(tensors, r"^model\.", prefix)
+        rename(tensors, r"\.moe_statics", ".gate.moe_statics")
+    ranks = 2 if name in (SPLIT, DEEPSEEK) else 1
+    models = [worker.load(tmp_path, tp=ranks, rank=rank) for rank in range(ranks)]
+    run_block(models, name)
+    assert nvfp4_layers(models[0]) == linear_layers(models[0]).keys()
+    check_linear_layers(models[0], stored, 0, ranks)
+    embeddings = (models[0].ernie if name == ERNIE else models[0].model).embed_tokens.embeddings
+    assert floats(embeddings.weight)[0].tolist() == stored["model.embed_tokens.weight"][0].tolist()
+
+
+def test_stacks_under_expert_parallelism(device, tmp_path):
+    whole_model(SPLIT, tmp_path, num_max_dispatch_tokens_per_rank=64)
+    with altered(tmp_path) as tensors:
+        relayout(tensors, **STACKS)
+    blocks = [block_of(worker.load(tmp_path, ep=2, rank=rank), 0) for rank in range(2)]
+    expected = expected_of(SPLIT)[1]
+    x = tensor(expected["x"], "bfloat16")
+    for out in Buffer.together([partial(b.experts, x, b.gate) for b in blocks], 4):
+        assert_close(out, expected["out"], "bfloat16")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_16_bit_stacks_are_quantized_on_load(device, tmp_path, transposed):
+    whole_model(name := "ernie4_5_moe_bf16", tmp_path)
+    with altered(tmp_path) as tensors:
+        relayout(tensors, stack="modelopt", fused="gate_up_proj", transposed=transposed)
+    model = worker.load(tmp_path, {"quantization": "nvfp4", "quantize_dense": True})
+    run_block([model], name, "out_nvfp4")
+
+
+@pytest.mark.parametrize("layout", [{}, {"stack": "modelopt", "fused": "gate_up_proj"}])
+def test_routed_experts_in_fp8_reach_fastdeploys_method_as_floats(cpu, tmp_path, layout):
+    whole_model(SPLIT, tmp_path, "modelopt")
+    with altered(tmp_path) as tensors:
+        for module in {name.rpartition(".")[0] for name in tensors if ".experts." in name}:
+            shape = matrix_of(tensors, module).shape
+            put_matrix(
+                tensors, module, shape, "fp8", np.random.default_rng(int(module.split(".")[5]))
+            )
+        expected = matrix_of(tensors, "model.layers.0.mlp.experts.5.down_proj")
+        relayout(tensors, **layout)
+    held = floats(block_of(worker.load(tmp_path), 0).experts.down_proj_weight)[5]
+    np.testing.assert_allclose(held.T, expected, rtol=2**-8)
+
+
+def test_mxfp4_from_compressed_tensors(device, tmp_path, monkeypatch):
+    monkeypatch.setenv(TAKE_MXFP4, "1")
+    whole_model(name := "deepseek_v3_ct_mxfp4", tmp_path)
+    run_block([worker.load(tmp_path)], name)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "own"),
+    [
+        (SPLIT, {"num_experts_per_tok": 1}, {"num_experts_per_tok": 3}),
+        (SPLIT, {"moe_intermediate_size": 256}, {"moe_intermediate_size": 192}),
+        (GLM, {"n_routed_experts": 16}, {"n_routed_experts": 8}),
+    ],
+)
+def test_settings_that_differ_by_layer(device, tmp_path, name, model, own):
+    layers = {str(expected_of(name)[0]): own}
+    whole_model(name, tmp_path, per_layer_config=layers, moe_layer_start_index=1, **model)
+    run_block([worker.load(tmp_path)], name)
+    if "moe_intermediate_size" not in own:
+        with pytest.raises(CheckpointError, match="under expert parallelism every layer needs"):
+            worker.load(tmp_path, ep=2)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("experts.3.up_proj.bias", "up_proj.bias, which config.json does not account for"),
+        ("experts.down_proj", r"both .*experts.0.down_proj.weight and .*experts.down_proj,"),
+    ],
+)
+def test_what_the_layers_refuse_is_refused(cpu, tmp_path, extra, message):
+    whole_model(SPLIT, tmp_path)
+    with altered(tmp_path) as tensors:
+        tensors[f"model.layers.0.mlp.{extra}"] = np.ones(192, BF16)
+    with pytest.raises(CheckpointError, match=message):
+        worker.load(tmp_path)
+
+
+def test_glm_4_7_flash(device, tmp_path):
+    whole_model(name := "glm4_moe_lite_modelopt", tmp_path, first_k_dense_replace=0)
+    run_block([worker.load(tmp_path)], name)
 
 
 def test_a_dense_qwen2(cpu, tmp_path):

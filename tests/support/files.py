@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 
 CHECKPOINTS = Path(__file__).parents[1] / "data/checkpoints"
+# Their blocks also run Paddle's own operators, and layers/test_composed.py has their tests.
+COMPOSED = ("deepseek_v2_modelopt", "gemma4_modelopt")
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {
     "BOOL": np.bool_,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from paddle_moe_ops._integrations.fastdeploy.names import layer_of
+from paddle_moe_ops._integrations.fastdeploy.restatement import Restatement
 from paddle_moe_ops._integrations.fastdeploy.settings import takes_mxfp4
-from paddle_moe_ops.checkpoint import codec, fp8
+from paddle_moe_ops.checkpoint import codec, fp8, mxfp4
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.matrices import Matrices, Names, read_global_scale, read_weight
@@ -23,6 +24,7 @@ from paddle_moe_ops.checkpoint.shards import FLOATS, INDEX, SINGLE_FILE, Shards
 
 _log = logging.getLogger(__name__)
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
+_STACKS_SCALES = ("_weight_scale_2", "proj_scale_2", "proj_global_scale")
 _MATRICES = (".weight", ".weight_packed", ".weight_scale")
 _OF_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 _MXFP4_STACKS = (".experts.gate_up_proj_blocks", ".experts.down_proj_blocks")
@@ -38,9 +40,12 @@ def find_shards(folder: str | os.PathLike[str]) -> Shards | None:
 
 def holds_nvfp4(folder: str | os.PathLike[str]) -> bool:
     """Or MXFP4 that the plugin is to convert."""
-    signs = _GLOBAL_SCALES + (_MXFP4_STACKS if takes_mxfp4() else ())
+    signs = ("_scale_2", "_global_scale", *(_MXFP4_STACKS if takes_mxfp4() else ()))
     try:
-        return any(name.endswith(signs) for name in find_shards(folder) or ())
+        if not (shards := find_shards(folder)):
+            return False
+        packed = (name for name in shards if name.endswith("_packed") and takes_mxfp4())
+        return any(name.endswith(signs) for name in shards) or "U8" in map(shards.dtype, packed)
     except CheckpointError:
         return False  # whether it can be read is for FastDeploy to say
 
@@ -66,17 +71,28 @@ class CheckpointIndex:
     The config's list of exclusions cannot: it names modules that FastDeploy merges or renames.
     """
 
-    def __init__(self, shards: Shards) -> None:
-        self._shards = shards
+    def __init__(self, shards: Shards, restatement: Restatement | None = None) -> None:
+        for name in (name for name in shards if name.endswith("pre_quant_scale")):
+            raise CheckpointError(
+                f"the checkpoint has {name}: NVFP4_AWQ and NVFP4_SVD are not supported"
+            )
+        self._shards, self._restatement = shards, restatement
+        self._replaced = self._restatement.replaced if self._restatement else set()
         self._nvfp4: set[str] = set()
         self._fp8: set[str] = set()
+        self._mxfp4: set[str] = set()
         modules = set()
-        for name in shards:
-            if reason := _why_unsupported(shards, name):
-                raise CheckpointError(f"the checkpoint has {name}: {reason}")
+        for name in (name for name in shards if name not in self._replaced):
+            _refuse_stack(shards, name)
             module, _, suffix = name.rpartition(".")
             dtype = shards.dtype(name) if suffix == "weight" else ""
-            if dtype == "U8" or suffix in ("weight_packed", *_GLOBAL_SCALES):
+            if (
+                suffix == "weight_packed"
+                and takes_mxfp4()
+                and mxfp4.find(shards, f"{module}.weight")
+            ):
+                self._mxfp4.add(module)
+            elif dtype == "U8" or suffix in ("weight_packed", *_GLOBAL_SCALES):
                 self._nvfp4.add(module)
             elif dtype.startswith("F8"):
                 self._fp8.add(module)
@@ -90,16 +106,17 @@ class CheckpointIndex:
         for module in modules:
             if not Names(f"{module}.weight").is_in(shards):
                 raise CheckpointError(f"{module}.weight is missing, though its scales are there")
-            if layer := layer_of(module):
+            if layer := self._layer_of(module):
                 self._modules.setdefault(layer, set()).add(module)
         self._packed = {layer for layer, held in self._modules.items() if held <= self._nvfp4}
 
     def layers(self) -> dict[str, StoredLayer]:
         """For each layer that has weights in the files."""
-        if self._fp8 and not self._nvfp4:
+        if self._fp8 and not (self._nvfp4 or self._mxfp4 or self._replaced):
             # Such a folder is not translated, and FastDeploy would cast it without its scales.
             raise CheckpointError(f"{min(self._fp8)}.weight is FP8, in a folder that has no NVFP4")
-        return {
+        restated = dict(_restated_layers(self._restatement)) if self._restatement else {}
+        return restated | {
             layer: StoredLayer(True)
             if layer in self._packed
             else StoredLayer(False, _count_experts(modules))
@@ -108,6 +125,13 @@ class CheckpointIndex:
 
     def translate(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Gives NVFP4 layers their tensors under ModelOpt's names, and all other layers floats."""
+        kept = ((name, tensor) for name, tensor in tensors if name not in self._replaced)
+        return restate(self._restatement, self._convert(kept))
+
+    def _layer_of(self, module: str) -> str | None:
+        return layer_of(self._restatement.rename(module) if self._restatement else module)
+
+    def _convert(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         decoded = 0
         for name, tensor in tensors:
             module = name.rpartition(".")[0]
@@ -117,14 +141,14 @@ class CheckpointIndex:
             is_known = name in self._shards
             if is_known and name.endswith(_MATRICES):
                 self._shards.array(name)  # refuses what a download left unwritten
-            if layer_of(module) in self._packed:
+            if self._layer_of(module) in self._packed:
                 if name == names.divisor or (name == names.multiplier and is_known):
                     scale = read_global_scale(self._shards, names.weight)
                     tensor = _on_host(scale.reshape(1)) if name == names.divisor else tensor
                     yield names.multiplier, tensor
                 else:
                     yield names.weight if is_weight else name, tensor
-            elif module not in self._nvfp4 and module not in self._fp8:
+            elif not any(module in kind for kind in (self._nvfp4, self._fp8, self._mxfp4)):
                 yield name, tensor
             elif is_weight:
                 decoded += 1
@@ -137,19 +161,44 @@ class CheckpointIndex:
     def _decode(self, module: str, rows: int, columns: int) -> NDArray[np.float32]:
         if module in self._fp8:
             return fp8.decode(self._shards, f"{module}.weight")
-        matrix = read_weight(self._shards, f"{module}.weight", (rows, 2 * columns)).values
+        weight, shape = f"{module}.weight", (rows, 2 * columns)
+        if module in self._mxfp4 and (tensors := mxfp4.find(self._shards, weight)):
+            matrix = mxfp4.read(self._shards, tensors, shape).values
+        else:
+            matrix = read_weight(self._shards, weight, shape).values
         assert isinstance(matrix, Matrices)
         return codec.decode(matrix)
 
 
-def _why_unsupported(shards: Shards, name: str) -> str | None:
-    if name.endswith("pre_quant_scale"):
-        return "NVFP4_AWQ and NVFP4_SVD are not supported"
-    # gpt-oss, whose block alone has a bias on its router, has a loader of its own.
+def restate(
+    restatement: Restatement | None, tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that FastDeploy has read from the files, as its models look for them."""
+    if restatement is None:
+        yield from tensors
+        return
+    for name, tensor in tensors:
+        if name not in restatement.replaced:
+            yield restatement.rename(name), tensor
+    yield from ((name, _on_host(array)) for name, array in restatement.arrays())
+
+
+def _restated_layers(restatement: Restatement) -> Iterator[tuple[str, StoredLayer]]:
+    for layer in restatement.restated:
+        block, count = f"model.layers.{layer}.mlp", restatement.readers[layer].config.num_experts
+        yield f"{block}.experts", StoredLayer(restatement.is_pulled(layer), count)
+        shared = StoredLayer(restatement.has_nvfp4_shared(layer))
+        yield from ((f"{block}.shared_experts.{m}", shared) for m in ("up_gate_proj", "down_proj"))
+
+
+def _refuse_stack(shards: Shards, name: str) -> None:
+    """One that was not restated. gpt-oss, whose router alone has a bias, has its own loader."""
     block = name.partition(".experts.")[0]
-    if name.endswith("_weight_scale_2") and f"{block}.router.bias" not in shards:
-        return "of NVFP4 experts that are stacked in one tensor, only gpt-oss's can be loaded"
-    return None
+    if name.endswith(_STACKS_SCALES) and f"{block}.router.bias" not in shards:
+        raise CheckpointError(
+            f"the checkpoint has {name}, but NVFP4 experts that are stacked in one tensor need a "
+            "family that paddle_moe_ops knows, and one folder for all the ranks"
+        )
 
 
 def _count_experts(modules: set[str]) -> int:
@@ -162,5 +211,5 @@ def _count_experts(modules: set[str]) -> int:
     return len(numbers)
 
 
-def _on_host(array: NDArray[np.floating]) -> Tensor:
-    return paddle.to_tensor(array, place=paddle.CPUPlace())
+def _on_host(array: NDArray[Any]) -> Tensor:
+    return paddle.to_tensor(np.asarray(array, order="C"), place=paddle.CPUPlace())

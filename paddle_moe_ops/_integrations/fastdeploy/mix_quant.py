@@ -62,7 +62,7 @@ def get_quant_method(original: Function, self: Any, layer: Any) -> Any:
     if setting(layer, "model_config.holds_nvfp4") and configs.from_checkpoint.is_nvfp4(layer):
         return configs.from_checkpoint.get_quant_method(layer)
     if is_moe:
-        chosen = self.image_moe_quant_type if layer.moe_tag == "Image" else self.moe_quant_type
+        chosen = self.image_moe_quant_type if names.is_for_images(layer) else self.moe_quant_type
     else:
         chosen = self.dense_quant_type
     if chosen == ON_LOAD:

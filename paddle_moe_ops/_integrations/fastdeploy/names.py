@@ -51,6 +51,18 @@ def name_of(layer: Any) -> str:
     return _NUMBER.sub(lambda number: str(int(number[0]) + first), _ROOT.sub("model.", name))
 
 
+def number_of(layer: Any) -> int:
+    """That of an MoE layer, as `NVFP4MoE.from_pretrained` counts."""
+    if number := _NUMBER.search(name := name_of(layer)):
+        return int(number[0])
+    drafts = setting(layer, "model_config.start_layer_index") if "mtp" in name else 0
+    return int(getattr(layer, "layer_idx", 0) + (drafts or 0))
+
+
+def is_for_images(layer: Any) -> bool:
+    return getattr(layer, "moe_tag", "") == "Image"
+
+
 def title_of(layer: Any) -> str:
     """For messages."""
     return name_of(layer) or type(layer).__name__

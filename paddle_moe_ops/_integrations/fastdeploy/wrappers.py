@@ -12,12 +12,15 @@ from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     find_shards,
     holds_nvfp4,
     require_downloaded,
+    restate,
 )
 from paddle_moe_ops._integrations.fastdeploy.patching import Function, wrap_all
+from paddle_moe_ops._integrations.fastdeploy.restatement import restatement_of
 from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD
 
 _EXECUTOR = "fastdeploy.model_executor"
 _MIX_QUANT = f"{_EXECUTOR}.layers.quantization.mix_quant"
+_served: set[str] = set()  # the folders whose models have NVFP4 layers, as last configured
 
 
 def _get_quantization_config(config_class: type, original: Function, quantization: str) -> Any:
@@ -26,6 +29,8 @@ def _get_quantization_config(config_class: type, original: Function, quantizatio
 
 def _read_model_config(original: Function, self: Any) -> None:
     original(self)
+    _served.discard(str(self.model))
+    restatement_of.cache_clear()
     flag = self.quantization
     flag = flag if isinstance(flag, dict) else {"quantization": flag}
     self.holds_nvfp4 = holds_nvfp4(self.model)
@@ -38,14 +43,16 @@ def _read_model_config(original: Function, self: Any) -> None:
         require_downloaded(self.model)
     else:
         return
+    _served.add(str(self.model))
     model_config.translate_transformers_5(self)
     tokenizer.translate_transformers_5(self.model)
 
 
 def _get_weight_iterator(original: Function, model_path: str, *args: Any, **kwargs: Any) -> Any:
     tensors = original(model_path, *args, **kwargs)
-    shards = find_shards(model_path) if holds_nvfp4(model_path) else None
-    return CheckpointIndex(shards).translate(tensors) if shards else tensors
+    if holds_nvfp4(model_path) and (shards := find_shards(model_path)):
+        return CheckpointIndex(shards, restatement_of(model_path)).translate(tensors)
+    return restate(restatement_of(model_path), tensors) if model_path in _served else tensors
 
 
 def _is_pre_sliced_weight(original: Function, model_path: str) -> bool:
@@ -69,6 +76,7 @@ def _process_final_after_loading(original: Function, model: Any, fd_config: Any)
     original(model, fd_config)
     mix_quant.finish(model, fd_config.quant_config)
     logs.report_loaded(model)
+    restatement_of.cache_clear()  # which lets go of the files' headers
 
 
 def install(config_class: type) -> None:

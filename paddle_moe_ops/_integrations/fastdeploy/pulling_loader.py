@@ -1,16 +1,19 @@
-"""The loader of gpt-oss's experts, which the files hold as one stack for each projection.
+"""The loader of experts that FastDeploy cannot deliver: gpt-oss's, and those in another layout.
 
 These are pulled from the files, as `NVFP4MoE.from_pretrained` does. FastDeploy would deliver whole
 stacks, and would split them among ranks without regard to blocks of scales. The layer has no
 parameter for them, so FastDeploy's loader passes over them.
 """
 
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops._format import BLOCK_SIZE
-from paddle_moe_ops._integrations.fastdeploy.names import title_of
+from paddle_moe_ops._integrations.fastdeploy.names import is_for_images, number_of, title_of
+from paddle_moe_ops._integrations.fastdeploy.restatement import restatement_of
 from paddle_moe_ops._integrations.fastdeploy.settings import setting
 from paddle_moe_ops._integrations.fastdeploy.weight_loader import release_free_chunks
 from paddle_moe_ops._weights.block import submodules_of
@@ -22,12 +25,16 @@ from paddle_moe_ops.checkpoint.reader import MoEReader
 
 
 def is_for(layer: Any) -> bool:
-    """Whether this is gpt-oss's `FusedMoE`, inside FastDeploy."""
-    is_oai = getattr(layer, "activation", None) == "swigluoai"
-    return is_oai and bool(setting(layer, "model_config.model"))
+    """Whether this `FusedMoE`, inside FastDeploy, is gpt-oss's or has its experts restated."""
+    if not (folder := setting(layer, "model_config.model")):
+        return False
+    if getattr(layer, "activation", None) == "swigluoai":
+        return True
+    restatement = restatement_of(folder)
+    return restatement is not None and restatement.is_pulled(number_of(layer))
 
 
-class StacksLoader:
+class PullingLoader:
     """Checks the headers now, and reads this rank's share in `finish`.
 
     The share is NVFP4, MXFP4, which is converted, or 16-bit, which is quantized.
@@ -37,13 +44,19 @@ class StacksLoader:
         folder, title = setting(layer, "model_config.model"), title_of(layer)
         if Path(folder, "rank0").is_dir():
             raise CheckpointError(f"{title} is stacked, and so cannot come from a folder per rank")
-        self._reader = MoEReader(Checkpoint(folder), layer.layer_idx)
-        c = self._reader.stored_config()
+        restatement, number = restatement_of(folder), number_of(layer)
+        known = restatement and restatement.readers.get(number)
+        self._reader = copy(known or MoEReader(Checkpoint(folder), number))
+        c, first = self._reader.stored_config(), layer.expert_id_offset
+        if self._reader.images and is_for_images(layer):
+            self._reader, c, first = copy(self._reader.images), c.of_images(), first - c.num_experts
+        c = replace(c, num_shared_experts=0, shared_gate=False)  # which are FastDeploy's
         self._reader.checkpoint.shards.close()
-        built = layer.activation, layer.with_bias, layer.num_experts, layer.hidden_size
-        if built != (stored := (c.activation, c.expert_biases, c.num_experts, c.hidden_size)):
+        activation = "silu" if layer.activation == "swiglu" else layer.activation
+        built = activation, layer.with_bias, layer.hidden_size
+        if built != (stored := (c.activation, c.expert_biases, c.hidden_size)):
             raise CheckpointError(
-                f"FastDeploy gave {title} the activation, biases, experts and width {built}, "
+                f"FastDeploy gave {title} the activation, biases and width {built}, "
                 f"but config.json has {stored}"
             )
         if "experts" in c.unquantized:
@@ -56,9 +69,8 @@ class StacksLoader:
                 f"{title} has only {blocks} blocks of {BLOCK_SIZE} channels "
                 f"for {layer.tp_size} ranks to share"
             )
-        first = layer.expert_id_offset
         self._sharding = Sharding(
-            experts=range(first, first + layer.num_local_experts),
+            experts=range(first, first + c.num_experts // layer.ep_size),
             channels=even_share(blocks, layer.tp_rank, layer.tp_size, unit=BLOCK_SIZE),
         )
         self._block = submodules_of(c, self._sharding, w4a4=False)
