@@ -34,12 +34,20 @@ def _put(store: WeightStore, prefix: str, state: State) -> None:
 
 
 class BlockLoader:
-    """Reads this rank's share of `source`, which checks its own values."""
+    """Reads this rank's share of `source`, which checks its own values.
+
+    Floats are quantized by `method`.
+    """
 
     def __init__(
-        self, block: BlockSubmodules, sharding: Sharding, source: MoEReader | FloatBlock
+        self,
+        block: BlockSubmodules,
+        sharding: Sharding,
+        source: MoEReader | FloatBlock,
+        method: str = "nearest",
     ) -> None:
         self._block, self._sharding, self._source = block, sharding, source
+        self._method = method
         source.kept = sharding.experts
 
     def fill(self, store: WeightStore) -> None:
@@ -97,7 +105,9 @@ class BlockLoader:
         if not experts.quantized:
             return {WEIGHT: float_stack_of(role, weights, channels)}
         state = nvfp4_state(
-            stack_of(role, weights, shared, channels, row_scales=experts.row_scales)
+            stack_of(
+                role, weights, shared, channels, row_scales=experts.row_scales, method=self._method
+            )
         )
         if experts.w4a4 and role != "gate":
             scales = self._input_scales(role, weights)

@@ -10,7 +10,7 @@ from paddle_moe_ops.checkpoint.folder import Folder
 from paddle_moe_ops.checkpoint.formats import Format
 from paddle_moe_ops.checkpoint.shards import Shards
 
-_SIGNS_OF_QUANTIZING = ("weight_scale", "_packed", "weight_scale_2", "proj_scale_2", "global_scale")
+_SIGNS_OF_4_BITS = ("_packed", "weight_scale_2", "proj_scale_2", "global_scale")
 
 
 class Checkpoint:
@@ -22,7 +22,8 @@ class Checkpoint:
     Attributes:
         config: the content of config.json.
         architecture: the family, and the settings of the first MoE layer.
-        is_quantized: whether any weight is quantized. If so, float weights stay floats.
+        is_quantized: whether any weight is quantized. If so, float weights stay floats. Block FP8
+            does not count: like floats, it is a source to quantize.
     """
 
     def __init__(
@@ -33,9 +34,10 @@ class Checkpoint:
         _, family = family_of(self.config)
         self.format = Format(self.folder, self.config)
         self.shards = Shards(self.folder)
-        self.is_quantized = self.format.name is not None or any(
-            name.endswith(_SIGNS_OF_QUANTIZING) for name in self.shards
-        )
+        self.is_quantized = any(name.endswith(_SIGNS_OF_4_BITS) for name in self.shards)
+        if not self.format.fp8_block:
+            has_scales = any(name.endswith("weight_scale") for name in self.shards)
+            self.is_quantized |= has_scales or self.format.name is not None
         self._blocks = find_blocks(self.shards, family, count_layers(language_model(self.config)))
         first = min(self.moe_layers() + self.draft_layers(), default=0)
         self.architecture = architecture_of(self.config, first)

@@ -23,15 +23,16 @@ _AUTO_ROUND_FORMATS = {
     **dict.fromkeys(("mx_fp", "mx_fp4", "mx_fp_rceil", "mx_fp4_rceil"), ("MXFP4", MX_BLOCK_SIZE)),
 }
 _COMPRESSED_FORMATS = {"nvfp4-pack-quantized": "NVFP4", "mxfp4-pack-quantized": "MXFP4"}
-_READABLE = "only NVFP4, MXFP4 and unquantized weights can be read"
+_READABLE = "only NVFP4, MXFP4, block-FP8 and unquantized weights can be read"
 
 
 class Format:
-    """Refuses, by name, a checkpoint that declares something else than NVFP4 or MXFP4.
+    """Refuses, by name, a checkpoint that declares something else than NVFP4, MXFP4 or block FP8.
 
     Attributes:
         name: such as "ModelOpt NVFP4", or None if no quantization is declared.
         allows_mxfp4: whether any weight may be MXFP4.
+        fp8_block: the rows and columns under one scale, if the format is block FP8.
     """
 
     def __init__(self, folder: Folder | None, config: dict[str, Any]) -> None:
@@ -50,6 +51,7 @@ class Format:
         # DeepSeek-V4's settings describe its FP8 matrices alone.
         is_v4 = str(own.get("model_type")).lower() == "deepseek_v4"
         has_fp4_experts = is_v4 and str(own.get("expert_dtype") or "fp4").lower() == "fp4"
+        self.fp8_block: tuple[int, int] | None = None
         if not settings:
             self.name = None
         elif method.lower().replace("_", "-") == "compressed-tensors":
@@ -60,6 +62,8 @@ class Format:
             self.name = self._modelopt(settings)
         elif method.lower() == "mxfp4" or (method.lower() == "fp8" and has_fp4_experts):
             self.name = "MXFP4"
+        elif block := fp8_block_of(settings):
+            self.name, self.fp8_block = "block FP8", block
         else:
             raise CheckpointError(f"{self._source} is quantized by {method}; {_READABLE}")
         self.allows_mxfp4 = self.name is not None and (has_fp4_experts or "MXFP4" in self.name)
@@ -121,6 +125,18 @@ class Format:
         if _applies_at_run_time(settings.get("transform_config")):
             raise self._rotation("transform_config")
         return f"compressed-tensors {' and '.join(readable)}"
+
+
+def fp8_block_of(settings: object) -> tuple[int, int] | None:
+    """The size of a block, if a `quantization_config` declares block FP8."""
+    if not isinstance(settings, dict) or str(settings.get("quant_method")).lower() != "fp8":
+        return None
+    match size := settings.get("weight_block_size"):
+        case None:
+            return None
+        case [int(rows), int(columns)] if 0 < min(size) <= max(size) < 2**31:
+            return rows, columns
+    raise CheckpointError(f"weight_block_size must be two positive integers, but is {size!r}")
 
 
 def _applies_at_run_time(transforms: object) -> bool:

@@ -1,4 +1,4 @@
-"""Decoding the FP8 matrices that a mixed-precision checkpoint has beside its NVFP4 ones."""
+"""Decoding FP8 matrices: a block-FP8 checkpoint's, and those that lie beside NVFP4 ones."""
 
 import math
 
@@ -11,15 +11,20 @@ from paddle_moe_ops.checkpoint.matrices import LARGEST_PLAUSIBLE, inverted_scale
 from paddle_moe_ops.checkpoint.names import Location, Names
 from paddle_moe_ops.checkpoint.shards import FLOATS, Shards, largest_magnitude
 
-_BLOCK = 128  # of block-wise FP8, the only scheme whose last block may be partial
+# The rows and columns under a scale of block-wise FP8, unless the config gives others. It is the
+# only scheme whose last block may be partial.
+Block = tuple[int, int]
+BLOCK = (128, 128)
 
 
-def decode(shards: Shards, weight: str) -> NDArray[np.float32]:
+def decode(shards: Shards, weight: str, block: Block | None = None) -> NDArray[np.float32]:
     """`decode_at`, for a weight that is one matrix."""
-    return decode_at(shards, Location(weight, shards.entry(weight).shape))
+    return decode_at(shards, Location(weight, shards.entry(weight).shape), block)
 
 
-def decode_at(shards: Shards, location: Location) -> NDArray[np.float32]:
+def decode_at(
+    shards: Shards, location: Location, block: Block | None = None
+) -> NDArray[np.float32]:
     """Each element times its scale, in float32, for the caller to round to the type that it keeps.
 
     There is a scale for the matrix, for each row or for each block. MXFP8's are powers of two.
@@ -37,9 +42,11 @@ def decode_at(shards: Shards, location: Location) -> NDArray[np.float32]:
     name = names.fp8_scales
     are_exponents = shards.dtype(name) in ("U8", "F8_E8M0")  # which no producer stores as divisors
     scales = _matrix_scales(shards, name, location, are_exponents)
-    is_tiled = scales.ndim > 1 and math.prod(scales.shape[1:]) == -(-k // _BLOCK)
+    tall, wide = (block or BLOCK)[:: -1 if location.transposed else 1]  # it is in the file's order
+    is_tiled = scales.ndim > 1 and math.prod(scales.shape[1:]) == -(-k // wide)
     scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
-    rows, columns = _row_tiles(name, location, len(scales), is_tiled), _tiles(k, scales.shape[1])
+    rows = _row_tiles(name, location, len(scales), tall, is_tiled)
+    columns = _tiles(k, scales.shape[1], wide)
     if rows is None or columns is None:
         raise CheckpointError(
             f"{name} has shape {list(shards.entry(name).shape)}, "
@@ -76,27 +83,29 @@ def _matrix_scales(
     return (scales.T if location.transposed else scales).astype(np.float32)
 
 
-def _tiles(size: int, count: int, may_be_partial: bool = True) -> NDArray[np.int_] | None:
+def _tiles(
+    size: int, count: int, block: int, may_be_partial: bool = True
+) -> NDArray[np.int_] | None:
     """For each of `size` elements, which of `count` scales it has."""
-    if may_be_partial and count == -(-size // _BLOCK):
-        return np.arange(size) // _BLOCK
+    if may_be_partial and count == -(-size // block):
+        return np.arange(size) // block
     return None if not count or size % count else np.arange(size) // (size // count)
 
 
 def _row_tiles(
-    name: str, location: Location, count: int, is_tiled: bool
+    name: str, location: Location, count: int, block: int, is_tiled: bool
 ) -> NDArray[np.int_] | None:
     n, parts = location.shape[-2], location.parts
     width = n // parts
     if location.interleaved:
         if count == parts and not is_tiled:
             return np.arange(n) % parts
-    elif is_tiled and parts > 1 and width % _BLOCK and count == parts * -(-width // _BLOCK):
+    elif is_tiled and parts > 1 and width % block and count == parts * -(-width // block):
         # Gate and up were quantized apart and then joined, so each has a partial block.
-        if count == -(-n // _BLOCK):
+        if count == -(-n // block):
             raise CheckpointError(
                 f"{name} fits both blocks that begin anew at the up projection, and blocks that "
                 "run on from gate into up"
             )
-        return np.arange(n) // width * (count // parts) + np.arange(n) % width // _BLOCK
-    return _tiles(n, count, is_tiled)
+        return np.arange(n) // width * (count // parts) + np.arange(n) % width // block
+    return _tiles(n, count, block, is_tiled)

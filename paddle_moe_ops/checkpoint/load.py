@@ -94,11 +94,13 @@ def floats_of(weight: Stored) -> NDArray[Any]:
     """Refuses NaN and infinity."""
     if isinstance(weight.values, Matrices):
         return codec.decode(weight.values)
-    largest_magnitude(weight.name, weight.values)
-    return weight.values
+    floats = np.asarray(weight.values)
+    largest_magnitude(weight.name, floats)
+    return floats
 
 
 def quantized(weight: Stored, method: str = "nearest") -> Matrices:
     if isinstance(weight.values, Matrices):
         return weight.values
-    return codec.encode(weight.values, codec.global_scale_for(weight), method)
+    floats = np.asarray(weight.values)
+    return codec.encode(floats, codec.global_scale_for(Stored(weight.name, floats)), method)

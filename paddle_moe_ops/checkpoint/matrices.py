@@ -1,5 +1,6 @@
 """Weight matrices as files store them: floats, or NVFP4 in any producer's spelling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -41,11 +42,26 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Deferred:
+    """Floats that `np.asarray` decodes anew each time, so that a layer's are never all held."""
+
+    shape: tuple[int, ...]
+    decode: Callable[[], NDArray[np.float32]]
+    dtype = np.dtype(np.float32)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.decode(), dtype)
+
+    def __getitem__(self, index: Any) -> NDArray[np.float32]:
+        return np.asarray(self.decode()[index])
+
+
+@dataclass(frozen=True)
 class Stored:
     """A view `[..., N, K]` of the tensor `name`."""
 
     name: str
-    values: Matrices | NDArray[Any]
+    values: Matrices | Deferred | NDArray[Any]
     location: Location | None = None  # if it is one matrix of a checkpoint
 
     @property

@@ -1,4 +1,4 @@
-"""From a 16-bit checkpoint to the bytes and layout of ModelOpt's weight-only export.
+"""From a 16-bit or block-FP8 checkpoint to the bytes and layout of ModelOpt's weight-only export.
 
 As in that export, gate and up share a global scale, since other loaders read only one of the two.
 """
@@ -29,7 +29,8 @@ from paddle_moe_ops.checkpoint.errors import CheckpointError, printable
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.folder import expand_home, is_lfs_pointer
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
-from paddle_moe_ops.checkpoint.matrices import Matrices, Names, Stored
+from paddle_moe_ops.checkpoint.fp8_source import FP8Source
+from paddle_moe_ops.checkpoint.matrices import Deferred, Matrices, Names, Stored
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.checkpoint.shards import INDEX, SINGLE_FILE
 from paddle_moe_ops.checkpoint.transpose import dense
@@ -73,9 +74,10 @@ def quantize_checkpoint(
 ) -> dict[int, LayerReport]:
     """Quantize the routed and shared experts of `source`, a folder or Hugging Face id.
 
-    Other tensors and files are copied. `destination` must be new or empty, and a failure leaves it
-    so. Works a shard at a time, on Paddle's current device. `revision` is a hub id's branch, tag or
-    commit. `method` is that of `nvfp4_quantize`.
+    It is 16-bit or block FP8. Other tensors and files are copied, FP8 matrices as bfloat16.
+    `destination` must be new or empty, and a failure leaves it so. Works a shard at a time, on
+    Paddle's current device. `revision` is a hub id's branch, tag or commit. `method` is that of
+    `nvfp4_quantize`.
     """
     require_method(method)
     checkpoint = Checkpoint(source, revision=revision)
@@ -127,6 +129,7 @@ def _write_shards(
     shards, files = checkpoint.shards, checkpoint.shards.by_file()
     layer_of = {name: layer for layer, reader in readers.items() for name in reader.tensors}
     file_of: dict[str, str] = {}
+    others = FP8Source(checkpoint)
     is_split, total_size, skipped = len(files) > 1, 0, set()
     for number, (source, names) in enumerate(files.items(), 1):
         # A job keeps its source file mapped, so only the layers in this shard get jobs.
@@ -138,8 +141,8 @@ def _write_shards(
         for name in names:
             for job, report in jobs[name]:
                 tensors |= _run(job, method, report)
-            if not jobs[name]:
-                tensors[name] = shards.array(name)
+            if not jobs[name] and name not in others.scales:
+                tensors[name] = others.array(name)
             bar.update()
         skipped |= {n.rpartition(".")[0] for n, t in tensors.items() if _is_float_weight(n, t)}
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if is_split else SINGLE_FILE
@@ -194,7 +197,7 @@ def _run(job: _Job, method: str, report: LayerReport) -> dict[str, NDArray[Any]]
         names.block_scales: scales.view(ml_dtypes.float8_e4m3fn),
         names.multiplier: np.array(scale, np.float32),
     }
-    report.bytes_before += floats.nbytes
+    report.bytes_before += floats.size if isinstance(job.source.values, Deferred) else floats.nbytes
     report.bytes_after += sum(tensor.nbytes for tensor in tensors.values())
     return tensors
 
@@ -224,4 +227,10 @@ def _write_configs(config: dict[str, Any], skipped: set[str], folder: Path) -> N
         "ignore": excluded,
         "producer": producer,
     }
-    write_json(folder / "config.json", config | {"quantization_config": settings})
+    # A multimodal model may have declared its FP8 with its text part, whose settings come first.
+    parts = {
+        key: part | {"quantization_config": settings}
+        for key, part in config.items()
+        if isinstance(part, dict) and part.get("quantization_config")
+    }
+    write_json(folder / "config.json", config | parts | {"quantization_config": settings})

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from paddle_moe_ops.checkpoint.layout import Layout, count_routed
 from paddle_moe_ops.checkpoint.matrices import (
     LARGEST_PLAUSIBLE,
     LARGEST_PRODUCT,
+    Deferred,
     Matrices,
     Stored,
     inverted_scale,
@@ -63,7 +65,8 @@ def _architecture_of(checkpoint: Checkpoint, layer: int) -> Architecture:
 class MoEReader:
     """Reads the MoE block of layer number `layer`, touching only the files that hold it.
 
-    A method returns None for a part that the family lacks. FP8 matrices come as bfloat16.
+    A method returns None for a part that the family lacks. FP8 matrices come as bfloat16, but
+    for the experts of a block-FP8 checkpoint, which are `Deferred` until they are quantized.
 
     Attributes:
         kept: the routed experts that `routed` and `biases` read: all, unless it is set.
@@ -161,7 +164,12 @@ class MoEReader:
 
     def stack(self, role: Role) -> Stored:
         """The float tensor `[E, N, K]` that holds this projection, if `is_stacked`."""
-        return read_part(self._shards, self.layout.expert(0, role)._replace(part=0, parts=1))
+        first = self.layout.expert(0, role)._replace(part=0, parts=1)
+        if not self._is_fp8(first.weight):
+            return read_part(self._shards, first)
+        experts = [first._replace(expert=expert) for expert in range(first.shape[0])]
+        stack = Deferred(first.shape, lambda: np.stack(list(map(self._decode, experts))))
+        return Stored(first.weight, stack)
 
     def biases(self, role: Role) -> NDArray[np.float32] | None:
         """`[E, N]`, of the routed experts."""
@@ -278,16 +286,22 @@ class MoEReader:
         if tensors := self._mxfp4(at.weight):
             index = (at.rows,) if at.expert is None else (at.expert, at.rows)
             weight = mxfp4.read(self._shards, tensors, at.shape, index)
-        elif self._is_fp8(at.weight):
-            weight = Stored(at.weight, fp8.decode_at(self._shards, at).astype(BFLOAT16))
-        else:
+        elif not self._is_fp8(at.weight):
             weight = read_part(self._shards, at)
+        elif self.checkpoint.is_quantized or at in self.layout.latent.values():
+            weight = Stored(at.weight, self._decode(at).astype(BFLOAT16))
+        else:
+            shape = at.shape[-2] // at.parts, at.shape[-1]
+            weight = Stored(at.weight, Deferred(shape, partial(self._decode, at)))
         return replace(weight, location=at)
+
+    def _decode(self, at: Location) -> NDArray[np.float32]:
+        return fp8.decode_at(self._shards, at, self.checkpoint.format.fp8_block)
 
     def _floats(self, at: Location) -> NDArray[Any]:
         """A router or a shared gate, as floats: decoded, if the checkpoint quantized it too."""
         if self._is_fp8(at.weight):
-            values: Matrices | NDArray[Any] = fp8.decode_at(self._shards, at)
+            values: Matrices | Deferred | NDArray[Any] = self._decode(at)
         else:
             values = self._read(at).values
         floats = (

@@ -1,6 +1,7 @@
-"""Quantize the experts of a 16-bit MoE checkpoint to ModelOpt's weight-only NVFP4.
+"""Quantize the experts of a 16-bit or block-FP8 checkpoint to ModelOpt's weight-only NVFP4.
 
-The other tensors and files are copied. DST gets its config.json last, once it is complete.
+The other tensors and files are copied, FP8 matrices as bfloat16. DST gets its config.json last,
+once it is complete.
 """
 
 import signal

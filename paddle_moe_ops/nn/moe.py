@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
+from paddle_moe_ops._format import require_method
 from paddle_moe_ops._weights.block import submodules_of
 from paddle_moe_ops._weights.block_loader import BlockLoader
 from paddle_moe_ops._weights.entries import WEIGHT
@@ -182,23 +183,27 @@ class NVFP4MoE(PackedLayer):
         batch_invariant: bool = False,
         tp_group: Any = None,
         ep_group: Any = None,
+        method: str = "nearest",
     ) -> "NVFP4MoE":
         """Load the block of layer number `layer` to the current device.
 
-        The checkpoint may be NVFP4, or MXFP4, which is converted, or have no quantized weight at
-        all: then its experts are quantized here. What a quantized checkpoint left as floats runs
-        as it is stored. To load many layers, pass one `Checkpoint`, whose index is then read once.
+        The checkpoint may be NVFP4, or MXFP4, which is converted, or else 16-bit or block FP8:
+        then its experts are quantized here, by `nvfp4_quantize`'s `method`. What a 4-bit checkpoint
+        left as floats runs as it is stored.
+
+        To load many layers, pass one `Checkpoint`, whose index is then read once.
         `revision` is a hub id's branch, tag or commit. Draft layers follow the model's last.
 
         Raises `CheckpointError`, a `ValueError`, for a file that is damaged or of another kind.
         """
+        require_method(method)
         reader = MoEReader(as_checkpoint(folder_or_hub_id, revision), layer)
         config = asdict(reader.stored_config())
         groups = {"tp_group": tp_group, "ep_group": ep_group}
         block = cls(**config, precision=precision, batch_invariant=batch_invariant, **groups)
-        block._load(reader)
+        block._load(reader, method)
         if reader.images:
-            block.image._load(reader.images)
+            block.image._load(reader.images, method)
         return block
 
     @classmethod
@@ -214,6 +219,7 @@ class NVFP4MoE(PackedLayer):
         shared_gate: "Weight | None" = None,
         correction_bias: Tensor | None = None,
         input_scales: Sequence[float] | None = None,
+        method: str = "nearest",
         **options: Any,
     ) -> "NVFP4MoE":
         """Quantize float weights, each matrix with its own global scale, to the current device.
@@ -231,6 +237,7 @@ class NVFP4MoE(PackedLayer):
             correction_bias: the router's, `[E]`.
             input_scales: for "w4a4", that of gate and up, and that of down. Each is the largest
                 magnitude that the input reaches, over 2688.
+            method: as for `nvfp4_quantize`.
             options: the constructor's keywords, except those that follow from the weights.
         """
         if is_w4a4(options.get("precision", "w4a16")) != (input_scales is not None):
@@ -240,7 +247,7 @@ class NVFP4MoE(PackedLayer):
         if settled := sorted(options.keys() & weights.sizes.keys()):
             raise TypeError(f"from_float takes no {settled[0]}: the weights settle it")
         block = cls(**weights.sizes, top_k=top_k, **options)
-        block._load(weights)
+        block._load(weights, method)
         return block
 
     def _settings(self) -> dict[str, Any]:
@@ -325,8 +332,8 @@ class NVFP4MoE(PackedLayer):
             f"num_shared_experts={c.num_shared_experts}, precision={self.precision}"
         ) + "".join(f", {name}={value}" for name, value in unusual.items() if value)
 
-    def _load(self, source: MoEReader | FloatBlock) -> None:
-        BlockLoader(self._block, self._sharding, source).fill(self._store)
+    def _load(self, source: MoEReader | FloatBlock, method: str) -> None:
+        BlockLoader(self._block, self._sharding, source, method).fill(self._store)
 
     def _top_k(self) -> TopK:
         c = self.config

@@ -23,12 +23,15 @@ class _Plan(NamedTuple):
     sources: list[list[paddleformers.Source]]  # of gate, up and down
 
 
-def swap_experts(model: Layer, *, batch_invariant: bool = False) -> list[str]:
+def swap_experts(
+    model: Layer, *, batch_invariant: bool = False, method: str = "nearest"
+) -> list[str]:
     """Quantize the routed experts of a PaddleFormers model, in place, and drop the float ones.
 
     Each block keeps its router and shared experts, and gets an `NVFP4Experts` on the device of its
     old experts. A `ValueError` or `TypeError` names a block that cannot be swapped, and then no
     block was. `batch_invariant` is for the new experts, and leaves the rest of the model as it is.
+    `method` is that of `nvfp4_quantize`.
 
     Returns:
         The names of the blocks, without those that had been swapped before.
@@ -43,7 +46,7 @@ def swap_experts(model: Layer, *, batch_invariant: bool = False) -> list[str]:
     names = [plan.name for plan in plans]
     # Every weight is read, and so checked, before the first is dropped. The results wait on the
     # host, as a device that the float model fills has no room for all of them.
-    work = [(plan, _quantized(plan)) for plan in plans]
+    work = [(plan, _quantized(plan, method)) for plan in plans]
     del plans
     while work:
         _install(*work.pop())
@@ -81,11 +84,11 @@ def _plan(name: str, block: Layer, batch_invariant: bool) -> _Plan:
     return _Plan(name, block, replacement, sources)
 
 
-def _quantized(plan: _Plan) -> State:
+def _quantized(plan: _Plan, method: str) -> State:
     prefix = f"{plan.name}." if plan.name else ""
     state: State = {}
     for (role, projection), sources in zip(PROJECTIONS.items(), plan.sources, strict=True):
-        stack = stack_of(role, [*paddleformers.read_matrices(prefix, sources)])
+        stack = stack_of(role, [*paddleformers.read_matrices(prefix, sources)], method=method)
         state |= {f"{projection}.{name}": array for name, array in nvfp4_state(stack).items()}
     return state
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from paddle_moe_ops._format import BLOCK_SIZE
+from paddle_moe_ops._format import BLOCK_SIZE, require_method
 from paddle_moe_ops._integrations.fastdeploy import names, routing
 from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     CheckpointIndex,
@@ -12,13 +12,18 @@ from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     find_shards,
 )
 from paddle_moe_ops._integrations.fastdeploy.restatement import restatement_of
-from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD, setting
+from paddle_moe_ops._integrations.fastdeploy.settings import (
+    FROM_CHECKPOINT,
+    ON_LOAD,
+    served,
+    setting,
+)
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.formats import Format
 from paddle_moe_ops.quantization.linear import NVFP4LinearMethod
 from paddle_moe_ops.quantization.moe import NVFP4MoEMethod
 
-_OPTIONS = ("quantize_dense", "ignore")
+_OPTIONS = ("quantize_dense", "ignore", "method")
 _EXCLUSIONS = ("ignore", "exclude_modules", "modules_to_not_convert")
 # Routers and the head, which need their precision; and layers that FastDeploy loads or reads
 # in ways of its own.
@@ -32,10 +37,12 @@ class NVFP4Config:
     """Hands a model's layers their methods.
 
     Args:
-        quantize_on_load: the checkpoint is 16-bit, and its routed experts are to be quantized.
+        quantize_on_load: the checkpoint is 16-bit or block FP8, and its routed experts are to be
+            quantized.
         quantize_dense: with that, the linear layers are too, the shared experts among them.
         exclude_modules: names, shell wildcards or `re:` patterns of modules that stay 16-bit. They
             are not consulted where the files of an NVFP4 checkpoint can tell.
+        method: of quantizing on load, as for `nvfp4_quantize`.
     """
 
     # FastDeploy's norms and activations read these three from any config.
@@ -51,12 +58,16 @@ class NVFP4Config:
         quantize_on_load: bool = False,
         quantize_dense: bool = False,
         exclude_modules: Iterable[str] = (),
+        method: str = "nearest",
     ) -> None:
         if not isinstance(quantize_dense, bool):
             raise TypeError(f"quantize_dense must be true or false, but is {quantize_dense!r}")
         if quantize_dense and not quantize_on_load:
             raise ValueError("quantize_dense needs quantize_on_load")
-        self.quantize_on_load = quantize_on_load
+        require_method(method)
+        if method != "nearest" and not quantize_on_load:
+            raise ValueError(f"the method {method!r} needs quantize_on_load")
+        self.quantize_on_load, self.method = quantize_on_load, method
         self.quantize_dense = quantize_dense
         self.exclude_modules = _patterns("exclude_modules", exclude_modules)
         # By folder, since a draft model has its own but shares this config.
@@ -74,8 +85,10 @@ class NVFP4Config:
         if chosen == ON_LOAD:
             if unknown := sorted(config.keys() - {"quantization", "is_quantized", *_OPTIONS}):
                 raise ValueError(f"{ON_LOAD} has the options {_OPTIONS}, but got {unknown}")
-            dense = config.get("quantize_dense", False)
-            return cls(quantize_on_load=True, quantize_dense=dense, exclude_modules=excluded)
+            dense, method = config.get("quantize_dense", False), config.get("method", "nearest")
+            return cls(
+                quantize_on_load=True, quantize_dense=dense, exclude_modules=excluded, method=method
+            )
         if chosen == FROM_CHECKPOINT and "quant_algo" not in config:
             raise ValueError(
                 f"{FROM_CHECKPOINT} needs an NVFP4 checkpoint; "
@@ -84,7 +97,7 @@ class NVFP4Config:
         declared = Format(None, {"quantization_config": {"quantization": settings}})
         if declared.name is None:
             raise ValueError("the config declares no quantization")
-        if declared.allows_mxfp4 and "NVFP4" not in declared.name:
+        if (declared.allows_mxfp4 or declared.fp8_block) and "NVFP4" not in declared.name:
             raise CheckpointError(f"the config declares {declared.name}, not NVFP4")
         return cls(exclude_modules=excluded)
 
@@ -103,6 +116,8 @@ class NVFP4Config:
         name, is_moe = names.name_of(layer), names.is_moe(layer)
         folder = setting(layer, "model_config.model")
         if self.quantize_on_load:
+            if folder:
+                served.add(str(folder))  # a draft model's own too, lest its FP8 lose its scales
             if not is_moe and (
                 not self.quantize_dense
                 or any(size % BLOCK_SIZE for size in layer.weight_shape)

@@ -19,7 +19,7 @@ class NVFP4LinearMethod(Method[F.PackedWeight]):
         require_servable(layer, dense=True, from_floats=from_floats)
         k, n = layer.weight_shape
         self._require_blocks(layer, input_size=k, output_size=n)
-        layer.nvfp4_loader = LinearLoader(layer, attributes, from_floats)
+        layer.nvfp4_loader = LinearLoader(layer, attributes, self._method_on_load())
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
         bias = layer.bias if getattr(layer, "with_bias", False) else None

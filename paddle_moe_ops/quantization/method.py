@@ -18,6 +18,7 @@ class QuantConfig(Protocol):
     """What a method reads of `NVFP4Config`."""
 
     quantize_on_load: bool
+    method: str
 
 
 class Method(Generic[Packed]):
@@ -53,6 +54,9 @@ class Method(Generic[Packed]):
         )
 
     process_prequanted_weights = process_loaded_weights
+
+    def _method_on_load(self) -> str | None:
+        return self.quant_config.method if self.quant_config.quantize_on_load else None
 
     def _packed(self, layer: Any) -> Packed:
         packed: Packed | None = getattr(layer, "nvfp4_packed", None)

@@ -62,7 +62,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         require_servable(layer, dense=False, from_floats=from_floats)
         if pulling_loader.is_for(layer):
             layer.nvfp4_routing = routing.of_checkpoint(layer)
-            layer.nvfp4_loader = pulling_loader.PullingLoader(layer)
+            layer.nvfp4_loader = pulling_loader.PullingLoader(layer, self.quant_config.method)
             return
         activation = getattr(layer, "activation", "swiglu")
         if activation != "swiglu" or getattr(layer, "with_bias", False):
@@ -75,7 +75,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         self._require_blocks(layer, hidden_size=hidden_size, moe_intermediate_size=width)
         experts = Experts("", num_experts, hidden_size, width)
         layer.nvfp4_routing = routing.of_checkpoint(layer)
-        layer.nvfp4_loader = ExpertsLoader(layer, attributes, from_floats, experts)
+        layer.nvfp4_loader = ExpertsLoader(layer, attributes, self._method_on_load(), experts)
 
     def apply(
         self,

@@ -31,7 +31,8 @@ from fastdeploy.model_executor.model_loader import default_loader_v1
 from files import WEIGHTS, altered, edit, expected_of, write_tensors
 from invariance import every_call_asks
 from layouts import relayout, rename
-from reference_quantizer import quantize
+from reference_fp8 import to_block_fp8
+from reference_quantizer import quantize, search
 from tensors import assert_close, captured, floats, nvfp4, overwrite, rounded, tensor
 from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
 
@@ -698,6 +699,54 @@ def test_quantizing_a_transformers_5_checkpoint_on_load(cpu, tmp_path):
     down = F.nvfp4_dequantize(block_of(model, 0).experts.nvfp4_packed.unpack()[2]).numpy()
     expected = through_nvfp4(matrix_of(tensors, "model.layers.0.mlp.experts.5.down_proj"))
     np.testing.assert_allclose(down[5], expected, rtol=1e-6)
+
+
+def assert_holds_experts(model, number, matrices, rounding=quantize):
+    """Each expert's bytes are those of its own float matrix."""
+    stacks = block_of(model, number).experts.nvfp4_packed.unpack()
+    for role, stack in zip(("gate", "up", "down"), stacks, strict=True):
+        for expert, held in enumerate(F.nvfp4_dequantize(stack).numpy()):
+            source = matrix_of(matrices, f"model.layers.{number}.mlp.experts.{expert}.{role}_proj")
+            np.testing.assert_array_equal(held, rounding(source).decode())
+
+
+def test_searching_on_load(device, tmp_path):
+    tensors = whole_model("ernie4_5_moe_bf16", tmp_path)
+    flag = {"quantization": "nvfp4", "quantize_dense": True, "method": "search"}
+    model = worker.load(tmp_path, flag)
+    assert_holds_experts(model, 1, tensors, search)
+    for module in (module for layer in nvfp4_layers(model) for module in modules_in(layer)):
+        tensors[f"{module}.weight"] = search(matrix_of(tensors, module)).decode()
+    check_linear_layers(model, tensors)
+
+
+@pytest.mark.parametrize(
+    ("flag", "block", "layout"),
+    [
+        ("nvfp4", (128, 128), None),
+        ({"quantization": "nvfp4", "ignore": ["lm_head"]}, (48, 80), None),
+        ("nvfp4", (16, 80), {"stack": "short", "fused": "gate_up_proj"}),
+        (MIX, (128, 128), None),
+    ],
+)
+def test_quantizing_block_fp8_on_load(device, tmp_path, flag, block, layout):
+    whole_model("ernie4_5_moe_bf16", tmp_path)
+    decoded = to_block_fp8(tmp_path, block)
+    if layout:
+        with altered(tmp_path) as tensors:
+            relayout(tensors, **layout)
+    model = worker.load(tmp_path, copy.copy(flag))
+    assert not nvfp4_layers(model)
+    assert_holds_experts(model, 1, decoded)
+    check_linear_layers(model, decoded)
+
+
+def test_block_fp8_in_a_folder_per_rank_is_refused(cpu, tmp_path):
+    whole_model("qwen3_moe_bf16", tmp_path)
+    to_block_fp8(tmp_path)
+    (tmp_path / "rank0").mkdir()
+    with pytest.raises(CheckpointError, match="it is FP8 in a folder per rank"):
+        worker.configure(tmp_path, "nvfp4")
 
 
 def test_the_output_of_quantize(device, tmp_path):

@@ -214,6 +214,8 @@ def test_settings_that_are_refused(cpu, section, settings, message):
         ({"quantization": "modelopt_fp4"}, ValueError, "--quantization nvfp4 quantizes"),
         ({"quantization": "nvfp4", "dense": True}, ValueError, r"but got \['dense'\]"),
         ({"quantization": "nvfp4", "quantize_dense": "no"}, TypeError, "true or false"),
+        ({"quantization": "nvfp4", "method": "best"}, ValueError, "'nearest' or 'search'"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, ValueError, "block FP8, not"),
     ],
 )
 def test_bad_configs(config, error, message):

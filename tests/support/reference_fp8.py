@@ -1,8 +1,9 @@
-"""FP8 decoded from its bit fields, and the stored block that has FP8 matrices."""
+"""FP8 decoded from its bit fields, the stored block that has FP8 matrices, and block FP8."""
 
+import ml_dtypes
 import numpy as np
 import reference
-from files import CHECKPOINTS, WEIGHTS, expected_of, read_tensors
+from files import CHECKPOINTS, WEIGHTS, altered, edit, expected_of, read_tensors
 
 NEMOTRON = "nemotron_h_modelopt_fp8"
 BLOCK = "backbone.layers.1.mixer"
@@ -19,6 +20,31 @@ def to_8_bits(x):
     """Of significand, as bfloat16 has; ties go to even."""
     fraction, exponent = np.frexp(x)
     return np.ldexp(np.rint(fraction * 256) / 256, exponent)
+
+
+def to_block_fp8(folder, block=(128, 128), exponents=False):
+    """Stores a 16-bit checkpoint's projections as DeepSeek-V3 does. Returns all, in float32.
+
+    Neighbouring blocks get scales of different sizes, so that a wrong one shows.
+    """
+    rng, decoded = np.random.default_rng(0), {}
+    with altered(folder) as tensors:
+        for name, values in list(tensors.items()):
+            decoded[name] = values = values.astype(np.float32)
+            is_projection = "proj" in name or ".experts." in name or "_linear" in name
+            if values.ndim < 2 or not is_projection or name.endswith("bias"):
+                continue
+            *stack, n, k = values.shape
+            grid = (*stack, -(-n // block[0]), -(-k // block[1]))
+            scales = np.abs(values).max() / 200 * rng.uniform(1, 8, grid).astype(np.float32)
+            scales = scales.astype(ml_dtypes.float8_e8m0fnu) if exponents else scales
+            each = scales.astype("f").repeat(block[0], -2).repeat(block[1], -1)[..., :n, :k]
+            tensors[name] = (values / each).astype(ml_dtypes.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scales
+            decoded[name] = e4m3(tensors[name]) * each
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    edit(folder / "config.json", quantization_config=settings | {"weight_block_size": list(block)})
+    return decoded
 
 
 def nemotron(x, rounding=to_8_bits):

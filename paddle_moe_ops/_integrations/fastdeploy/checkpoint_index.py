@@ -71,7 +71,12 @@ class CheckpointIndex:
     The config's list of exclusions cannot: it names modules that FastDeploy merges or renames.
     """
 
-    def __init__(self, shards: Shards, restatement: Restatement | None = None) -> None:
+    def __init__(
+        self,
+        shards: Shards,
+        restatement: Restatement | None = None,
+        fp8_block: fp8.Block | None = None,
+    ) -> None:
         for name in (name for name in shards if name.endswith("pre_quant_scale")):
             raise CheckpointError(
                 f"the checkpoint has {name}: NVFP4_AWQ and NVFP4_SVD are not supported"
@@ -80,6 +85,7 @@ class CheckpointIndex:
         self._replaced = self._restatement.replaced if self._restatement else set()
         self._nvfp4: set[str] = set()
         self._fp8: set[str] = set()
+        self._fp8_block = fp8_block
         self._mxfp4: set[str] = set()
         modules = set()
         for name in (name for name in shards if name not in self._replaced):
@@ -160,7 +166,7 @@ class CheckpointIndex:
 
     def _decode(self, module: str, rows: int, columns: int) -> NDArray[np.float32]:
         if module in self._fp8:
-            return fp8.decode(self._shards, f"{module}.weight")
+            return fp8.decode(self._shards, f"{module}.weight", self._fp8_block)
         weight, shape = f"{module}.weight", (rows, 2 * columns)
         if module in self._mxfp4 and (tensors := mxfp4.find(self._shards, weight)):
             matrix = mxfp4.read(self._shards, tensors, shape).values

@@ -16,9 +16,9 @@ class ExpertsLoader(WeightLoader):
     """For `up_gate_proj_*`, in which gate's rows come first, and `down_proj_*`."""
 
     def __init__(
-        self, layer: Any, attributes: dict[str, Any], from_floats: bool, experts: Experts
+        self, layer: Any, attributes: dict[str, Any], method: str | None, experts: Experts
     ) -> None:
-        super().__init__(layer, attributes, from_floats)
+        super().__init__(layer, attributes, method)
         self._experts = experts
         count, hidden, width = experts.size, experts.hidden, experts.width
         first = getattr(layer, "expert_id_offset", 0)

@@ -14,8 +14,8 @@ from paddle_moe_ops.checkpoint.errors import CheckpointError
 class LinearLoader(WeightLoader):
     """For a layer with `weight_shape`, `[K, N]` on this rank."""
 
-    def __init__(self, layer: Any, attributes: dict[str, Any], from_floats: bool) -> None:
-        super().__init__(layer, attributes, from_floats)
+    def __init__(self, layer: Any, attributes: dict[str, Any], method: str | None) -> None:
+        super().__init__(layer, attributes, method)
         k, n = layer.weight_shape
         # The rows of each matrix that the layer merges. The first tensor to arrive tells which.
         self._shards: dict[str | None, range] = {None: range(n)}

@@ -6,7 +6,7 @@ method that the mix names for it.
 
 from typing import Any, NamedTuple
 
-from paddle_moe_ops._integrations.fastdeploy import names, routing
+from paddle_moe_ops._integrations.fastdeploy import fp8_on_load, names, routing
 from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import find_shards
 from paddle_moe_ops._integrations.fastdeploy.patching import Function
 from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD, setting
@@ -36,12 +36,12 @@ def require_floats(folder: str, settings: dict[str, Any]) -> None:
         raise ValueError(
             f"{FROM_CHECKPOINT} needs an NVFP4 checkpoint; {ON_LOAD} quantizes a 16-bit one"
         )
-    shards = find_shards(folder)
+    shards = None if fp8_on_load.block_of(folder) else find_shards(folder)
     for name in shards or ():
         if shards and name.endswith("weight") and shards.dtype(name) not in FLOATS:
             raise CheckpointError(
                 f"{name} is {shards.dtype(name)}, but {_MIX_QUANT} with {ON_LOAD} needs a "
-                "16-bit checkpoint or an NVFP4 one"
+                "16-bit, block-FP8 or NVFP4 checkpoint"
             )
 
 

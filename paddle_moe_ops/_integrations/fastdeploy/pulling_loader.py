@@ -37,10 +37,11 @@ def is_for(layer: Any) -> bool:
 class PullingLoader:
     """Checks the headers now, and reads this rank's share in `finish`.
 
-    The share is NVFP4, MXFP4, which is converted, or 16-bit, which is quantized.
+    The share is NVFP4, MXFP4, which is converted, or floats, which `method` quantizes.
     """
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, method: str) -> None:
+        self._method = method
         folder, title = setting(layer, "model_config.model"), title_of(layer)
         if Path(folder, "rank0").is_dir():
             raise CheckpointError(f"{title} is stacked, and so cannot come from a folder per rank")
@@ -77,7 +78,7 @@ class PullingLoader:
 
     def finish(self) -> F.PackedExperts:
         store = WeightStore({"experts": self._block.experts})
-        BlockLoader(self._block, self._sharding, self._reader).fill_experts(store)
+        BlockLoader(self._block, self._sharding, self._reader, self._method).fill_experts(store)
         self._reader.checkpoint.shards.close()
         release_free_chunks()
         packed: F.PackedExperts = store.weights()["experts"]

@@ -8,6 +8,8 @@ from typing import Any
 FROM_CHECKPOINT, ON_LOAD = "modelopt_fp4", "nvfp4"
 TAKE_MXFP4 = "PADDLE_MOE_OPS_SERVE_MXFP4"
 
+served: set[str] = set()  # the folders whose models have NVFP4 layers, as last configured
+
 
 def setting(layer: Any, path: str) -> Any:
     """`layer.fd_config.<path>`, or None outside FastDeploy and in releases without the setting."""

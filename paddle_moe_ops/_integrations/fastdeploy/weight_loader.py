@@ -57,11 +57,11 @@ class WeightLoader(ABC):
 
     Args:
         attributes: the keywords that FastDeploy gave `create_weights`.
-        from_floats: quantize each matrix as it arrives.
+        method: that by which each matrix is quantized as it arrives. None if they come as NVFP4.
     """
 
-    def __init__(self, layer: Any, attributes: dict[str, Any], from_floats: bool) -> None:
-        self._layer, self._title, self._from_floats = layer, title_of(layer), from_floats
+    def __init__(self, layer: Any, attributes: dict[str, Any], method: str | None) -> None:
+        self._layer, self._title, self._method = layer, title_of(layer), method
         self._layer_loader: Callable[..., None] | None = attributes.get("weight_loader")
         self._transposed = attributes.get("model_format") == "paddle"  # floats are then [K, N]
         self._stems: dict[str, bool] = {}  # whether anything was pushed for each
@@ -161,16 +161,16 @@ class WeightLoader(ABC):
             for matrix in matrices:
                 self._push_global_scale(stem, tensor, matrix)
             return
-        if self._from_floats:
+        if self._method:
             tensor = tensor if paddle.is_tensor(tensor) else paddle.to_tensor(tensor)
             tensor = tensor._copy_to(paddle.framework._current_expected_place(), True)
             tensor = tensor.transpose([1, 0]) if self._transposed else tensor
         rows = tensor.shape[0] // len(matrices)
         for index, matrix in enumerate(matrices):
             values = tensor[index * rows : (index + 1) * rows] if len(matrices) > 1 else tensor
-            if self._from_floats:
+            if self._method:
                 # Before the rank's share is taken, so that the bytes are the same for any split.
-                q = F.nvfp4_quantize(values)
+                q = F.nvfp4_quantize(values, method=self._method)
                 self._push_global_scale(stem, q.global_scale, matrix)
                 self._push_bytes(stem, WEIGHT, q.codes, matrix)
                 self._push_bytes(stem, SCALES, q.scales, matrix)
@@ -184,7 +184,7 @@ class WeightLoader(ABC):
             raise CheckpointError(f"{what} must be one number, but has shape {list(tensor.shape)}")
         value = float(tensor.item())
         if not 0 <= value < math.inf:
-            if self._from_floats:
+            if self._method:
                 raise CheckpointError(f"{self._describe(WEIGHT, matrix)} holds NaN or infinity")
             raise CheckpointError(f"{what} is {value}")
         prefix, rows, _ = self._slot(matrix)
@@ -227,7 +227,7 @@ class WeightLoader(ABC):
         missing = [
             self._describe(suffix, matrix)
             for matrix, (prefix, rows, _) in slots.items()
-            for suffix in ((WEIGHT,) if self._from_floats else _REQUIRED)
+            for suffix in ((WEIGHT,) if self._method else _REQUIRED)
             if store.is_missing(prefix + suffix, rows)
         ]
         if missing:

@@ -6,7 +6,13 @@ Each wrapper gets the original first, and leaves other methods and other checkpo
 from functools import partial
 from typing import Any
 
-from paddle_moe_ops._integrations.fastdeploy import logs, mix_quant, model_config, tokenizer
+from paddle_moe_ops._integrations.fastdeploy import (
+    fp8_on_load,
+    logs,
+    mix_quant,
+    model_config,
+    tokenizer,
+)
 from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     CheckpointIndex,
     find_shards,
@@ -16,11 +22,10 @@ from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
 )
 from paddle_moe_ops._integrations.fastdeploy.patching import Function, wrap_all
 from paddle_moe_ops._integrations.fastdeploy.restatement import restatement_of
-from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD
+from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON_LOAD, served
 
 _EXECUTOR = "fastdeploy.model_executor"
 _MIX_QUANT = f"{_EXECUTOR}.layers.quantization.mix_quant"
-_served: set[str] = set()  # the folders whose models have NVFP4 layers, as last configured
 
 
 def _get_quantization_config(config_class: type, original: Function, quantization: str) -> Any:
@@ -29,11 +34,14 @@ def _get_quantization_config(config_class: type, original: Function, quantizatio
 
 def _read_model_config(original: Function, self: Any) -> None:
     original(self)
-    _served.discard(str(self.model))
+    served.discard(str(self.model))
     restatement_of.cache_clear()
     flag = self.quantization
     flag = flag if isinstance(flag, dict) else {"quantization": flag}
     self.holds_nvfp4 = holds_nvfp4(self.model)
+    is_asked = flag.get("quantization") == ON_LOAD or mix_quant.names_nvfp4(flag)
+    if is_asked and not self.holds_nvfp4:
+        fp8_on_load.undeclare(self)
     if self.holds_nvfp4:
         model_config.declare_nvfp4(self, flag)
     elif mix_quant.names_nvfp4(chosen := self.quantization_config or flag):
@@ -43,16 +51,18 @@ def _read_model_config(original: Function, self: Any) -> None:
         require_downloaded(self.model)
     else:
         return
-    _served.add(str(self.model))
+    served.add(str(self.model))
     model_config.translate_transformers_5(self)
     tokenizer.translate_transformers_5(self.model)
 
 
 def _get_weight_iterator(original: Function, model_path: str, *args: Any, **kwargs: Any) -> Any:
     tensors = original(model_path, *args, **kwargs)
-    if holds_nvfp4(model_path) and (shards := find_shards(model_path)):
-        return CheckpointIndex(shards, restatement_of(model_path)).translate(tensors)
-    return restate(restatement_of(model_path), tensors) if model_path in _served else tensors
+    is_nvfp4 = holds_nvfp4(model_path)
+    block = fp8_on_load.block_of(model_path) if model_path in served and not is_nvfp4 else None
+    if (is_nvfp4 or block) and (shards := find_shards(model_path)):
+        return CheckpointIndex(shards, restatement_of(model_path), block).translate(tensors)
+    return restate(restatement_of(model_path), tensors) if model_path in served else tensors
 
 
 def _is_pre_sliced_weight(original: Function, model_path: str) -> bool:
