@@ -48,6 +48,7 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("partial_rope_inplace", entry(partial_rope_inplace));
   module.def("router_logits_v2", entry(router_logits));
   module.def("route", entry(route));
+  module.def("hash_route", entry(hash_route));
   module.def("router", entry(router));
   define_with_out<fused_moe>(module, "fused_moe_v2");
   define_with_out<fused_moe_masked>(module, "fused_moe_masked_v2");

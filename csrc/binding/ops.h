@@ -30,6 +30,9 @@ std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int6
                           const std::string& scoring, int64_t groups, int64_t kept_groups,
                           bool renormalize, float scaling);
 
+std::vector<Tensor> hash_route(const Tensor& logits, const Tensor& token_ids, const Tensor& table,
+                               const std::string& scoring, bool renormalize, float scaling);
+
 // router_logits, then route. As one operator, the second kernel may start while the first runs.
 std::vector<Tensor> router(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                            const OptionalTensor& correction_bias, int64_t top_k,

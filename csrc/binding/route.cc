@@ -97,6 +97,12 @@ RouterLogitsParams logits_params(Call& call, const Tensor& x, const Tensor& weig
   return p;
 }
 
+int64_t experts_in(const Tensor& logits) {
+  const int64_t experts = shape_of(logits, "logits", 1, "[..., E]").back();
+  require_experts(experts, "logits");
+  return experts;
+}
+
 RouteParams route_params(int64_t experts, const OptionalTensor& bias, int64_t top_k,
                          const std::string& scoring, int64_t groups, int64_t kept_groups,
                          bool renormalize, float scaling) {
@@ -127,8 +133,7 @@ std::vector<Tensor> router_logits(const Tensor& x, const Tensor& weight, const O
 std::vector<Tensor> route(const Tensor& logits, const OptionalTensor& bias, int64_t top_k,
                           const std::string& scoring, int64_t groups, int64_t kept_groups,
                           bool renormalize, float scaling) {
-  const int64_t experts = shape_of(logits, "logits", 1, "[..., E]").back();
-  require_experts(experts, "logits");
+  const int64_t experts = experts_in(logits);
   return run_route(
       route_params(experts, bias, top_k, scoring, groups, kept_groups, renormalize, scaling),
       logits, bias);

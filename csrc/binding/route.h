@@ -10,6 +10,9 @@ namespace moe::binding {
 RouterLogitsParams logits_params(Call& call, const Tensor& x, const Tensor& weight,
                                  const OptionalTensor& bias);
 
+// The last size of `logits`, checked.
+int64_t experts_in(const Tensor& logits);
+
 // The options of a routing among `experts`. It checks `bias`, but sets no pointer.
 RouteParams route_params(int64_t experts, const OptionalTensor& bias, int64_t top_k,
                          const std::string& scoring, int64_t groups, int64_t kept_groups,

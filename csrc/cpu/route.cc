@@ -3,25 +3,11 @@
 
 #include "cpu/floats.h"
 #include "cpu/parallel.h"
+#include "cpu/scores.h"
 #include "ops/route.h"
 
 namespace moe::cpu {
 namespace {
-
-void score(std::vector<float>& x, Scoring scoring) {
-  if (scoring == Scoring::kSigmoid) {
-    for (float& value : x) value = 1 / (1 + std::exp(-value));
-    return;
-  }
-  if (scoring == Scoring::kSqrtSoftplus) {
-    for (float& value : x) value = sqrt_softplus(value);
-    return;
-  }
-  const float largest = *std::max_element(x.begin(), x.end());
-  double sum = 0;
-  for (float& value : x) sum += value = std::exp(value - largest);
-  for (float& value : x) value /= sum;
-}
 
 // Takes the best key out of the choice, the first of equals.
 int take_best(std::vector<uint32_t>& keys) {
@@ -31,8 +17,7 @@ int take_best(std::vector<uint32_t>& keys) {
 }
 
 void route_token(const RouteParams& p, int64_t token) {
-  std::vector<float> scores = widen(p.logits, p.dtype, token * p.experts, p.experts);
-  score(scores, p.scoring);
+  const std::vector<float> scores = scores_of(p, token);
   const auto biased = [&](int expert) { return scores[expert] + (p.bias ? p.bias[expert] : 0); };
 
   const int size = p.experts / p.groups;

@@ -17,7 +17,7 @@ from paddle_moe_ops.functional.mxfp4 import mxfp4_to_nvfp4
 from paddle_moe_ops.functional.pack import PackedWeight, pack_weight
 from paddle_moe_ops.functional.quantize import NVFP4Tensor, nvfp4_dequantize, nvfp4_quantize
 from paddle_moe_ops.functional.rope import fused_partial_rope, fused_partial_rope_
-from paddle_moe_ops.functional.route import moe_route, router_logits
+from paddle_moe_ops.functional.route import moe_hash_route, moe_route, router_logits
 
 __all__ = [
     "NVFP4Tensor",
@@ -27,6 +27,7 @@ __all__ = [
     "fused_moe_masked",
     "fused_partial_rope",
     "fused_partial_rope_",
+    "moe_hash_route",
     "moe_route",
     "mxfp4_to_nvfp4",
     "nvfp4_dequantize",

@@ -73,6 +73,33 @@ def moe_route(
     return ids, weights
 
 
+def moe_hash_route(
+    logits: Tensor,
+    token_ids: Tensor,
+    table: Tensor,
+    *,
+    scoring: str = "sqrtsoftplus",
+    renormalize: bool = True,
+    routed_scaling_factor: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Like `moe_route`, but a token's experts are `table[token_id]`, as in DeepSeek-V4.
+
+    A token id or an entry that is out of range gives the id -1 and the weight 0.
+
+    Args:
+        logits: float32, bfloat16 or float16 `[..., E]`, whose scores weigh those experts.
+        token_ids: int32 or int64 `[...]`.
+        table: int32 `[V, top_k]`.
+
+    The other arguments are those of `moe_route`.
+    """
+    require_type("scoring", scoring, str)
+    factor = as_float("routed_scaling_factor", routed_scaling_factor)
+    tensors = {"logits": logits, "token_ids": token_ids, "table": table}
+    ids, weights = _native.call("hash_route", tensors, scoring, bool(renormalize), factor)
+    return ids, weights
+
+
 def run_router(
     x: Tensor,
     weight: Tensor,

@@ -7,6 +7,7 @@
 #include "ops/dispatch.h"
 #include "ops/elementwise.h"
 #include "ops/gemm.h"
+#include "ops/hash_route.h"
 #include "ops/quantize.h"
 #include "ops/rope.h"
 #include "ops/route.h"
@@ -161,6 +162,10 @@ void routing(Operands& o, DType dtype, int tokens, int experts) {
   require_finite(p.weights, DType::kFloat32, p.tokens * p.top_k);
   p.logits = o.values(dtype, p.tokens * experts), p.dtype = dtype;
   RUN(route, p);
+  require_finite(p.weights, DType::kFloat32, p.tokens * p.top_k);
+  const HashRouteParams hashed{p, o.integers<int32_t>(p.tokens, -1, 3), false,
+                               o.integers<int32_t>(3 * p.top_k, -1, experts), 3};
+  RUN(hash_route, hashed);
   require_finite(p.weights, DType::kFloat32, p.tokens * p.top_k);
 }
 

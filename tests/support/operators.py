@@ -260,6 +260,19 @@ def route_in_groups(p):
     )
 
 
+def hash_route(p):
+    rng = np.random.default_rng(p.seed)
+    logits, token_ids = rng.normal(size=(p.tokens, p.width)), rng.integers(0, 50, p.tokens)
+    table = np.random.default_rng(0).integers(0, p.width, (50, 4), np.int32)
+    run = partial(F.moe_hash_route, table=tensor(table), renormalize=False)
+    return Case(
+        (cast(logits, p.dtype), token_ids),
+        lambda *inputs: run(*inputs)[1],
+        lambda x, ids: np.take_along_axis(reference.scores_of(x, "sqrtsoftplus"), table[ids], -1),
+        "float32",
+    )
+
+
 def quantize(p):
     return Case(
         (p.x(),),
@@ -352,6 +365,7 @@ OPERATORS = PACKED | {
     "route_ids": partial(route, result=0),
     "route_weights": partial(route, result=1),
     "route_in_groups": route_in_groups,
+    "hash_route": hash_route,
     "quantize": quantize,
     "quantize_masked": quantize_masked,
     "add_and_round": add_and_round,

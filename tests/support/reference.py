@@ -144,15 +144,18 @@ def mask(counts, capacity):
     return np.arange(capacity) < np.asarray(counts)[:, None]
 
 
+def scores_of(logits, scoring):
+    if scoring == "softmax":
+        exponentials = np.exp(logits.astype(np.float64))
+        return exponentials / exponentials.sum(-1, keepdims=True)
+    if scoring == "sqrtsoftplus":
+        return np.logaddexp(0, logits.astype(np.float64)) ** 0.5
+    return sigmoid(logits)
+
+
 def route(logits, top_k, scoring, bias, n_group, topk_group):
     """Ids, best first, and their scores."""
-    exponentials = np.exp(logits.astype(np.float64))
-    if scoring == "softmax":
-        scores = exponentials / exponentials.sum(-1, keepdims=True)
-    elif scoring == "sqrtsoftplus":
-        scores = np.logaddexp(0, logits.astype(np.float64)) ** 0.5
-    else:
-        scores = sigmoid(logits)
+    scores = scores_of(logits, scoring)
     groups = (scores + bias).reshape(len(logits), n_group, -1)
     ranking = np.argsort(-np.sort(groups)[..., -2:].sum(-1), kind="stable")
     np.put_along_axis(groups, ranking[:, topk_group:, None], -np.inf, axis=1)
