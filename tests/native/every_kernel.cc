@@ -1,5 +1,6 @@
 // Reaches every kernel, for a sanitizer to watch. Sizes are tiny, and end inside a tile.
 // The argument "core" leaves out all but the GEMM core, and "full" adds one large case.
+// "nvfp4" runs only the case that covers the CPU's NVFP4 kernel.
 #include <cstdio>
 #include <set>
 
@@ -100,7 +101,7 @@ void repack(Operands& o, DType) {
     require(fetch(p.codes[part], blocks) == fetch(source.codes[part], blocks), "codes changed");
 }
 
-void quantize_weights(Operands& o, DType dtype) {
+void quantize_weights(Operands& o, DType dtype, bool search) {
   constexpr int kMatrices = 3, kRows = 5, kK = 48, kSize = kMatrices * kRows * kK;
   void* const x = o.values(dtype, kSize);
   const GlobalScaleParams scale{x, dtype, kMatrices, kRows * kK, 0, o.blank<float>(kMatrices)};
@@ -109,7 +110,7 @@ void quantize_weights(Operands& o, DType dtype) {
   p.x = x, p.dtype = dtype, p.global = {scale.scales, 0};
   p.matrices = kMatrices, p.rows = kRows, p.k = kK;
   p.codes = o.blank<BlockCodes>(p.blocks()), p.scales = o.blank<uint8_t>(p.blocks());
-  RUN(quantize, p);
+  search ? RUN(quantize_search, p) : RUN(quantize, p);
   p.x = o.output(dtype, kSize);
   RUN(dequantize, p);
   require_finite(p.x, dtype, kSize);
@@ -283,7 +284,8 @@ void run_dense(DType dtype) {
 }
 
 void run_others(DType dtype) {
-  run("quantizing weights", quantize_weights, dtype);
+  run("quantizing weights", quantize_weights, dtype, false);
+  run("quantizing weights by search", quantize_weights, dtype, true);
   run("quantizing activations", quantize_activations, dtype);
   for (const int experts : {36, 99, 201, 402, 1023}) run("routing", routing, dtype, 5, experts);
   run("add and round", elementwise, dtype);
@@ -291,6 +293,11 @@ void run_others(DType dtype) {
   run("RoPE in vectors", rotate, dtype, 32);
   run("RoPE in elements", rotate, dtype, 6);
   run("dispatch and combine", dispatch, dtype);
+}
+
+// The groups have every number of rows that the CPU's kernel takes at a time.
+void run_nvfp4(DType dtype) {
+  run("masked GEMM", product, dtype, kNvfp4, Groups::kMasked, {1, 2, 3, 4, 5, 13}, 13, 80);
 }
 
 void run_all(bool core_only, bool with_full_groups) {
@@ -323,5 +330,6 @@ void run_all(bool core_only, bool with_full_groups) {
 
 int main(int count, char** arguments) {
   const std::set<std::string> given(arguments + 1, arguments + count);
-  moe::test::run_all(given.count("core"), given.count("full"));
+  if (!moe::test::kOnGpu) moe::test::run_nvfp4(moe::DType::kFloat32);
+  if (!given.count("nvfp4")) moe::test::run_all(given.count("core"), given.count("full"));
 }
