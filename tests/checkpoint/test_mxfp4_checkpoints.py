@@ -113,7 +113,7 @@ def test_a_wrong_tensor_is_named(cpu, tmp_path, name, key, value, message):
     [
         (GPT_OSS, {"quantization_config": None}, "it is MXFP4, not plain NVFP4"),
         (GPT_OSS, {"hidden_size": 112}, "is MXFP4, which needs a multiple of 32 inputs"),
-        (V4, {"expert_dtype": "fp8"}, "is quantized by fp8"),
+        (V4, {"expert_dtype": "fp8"}, "w1.scale, which config.json does not account for"),
         (V4, {"norm_topk_prob": False}, "norm_topk_prob = False, but"),
         (V4, {"mlp_layer_types": ["hash_moe"]}, "layers.0.ffn is a hash layer"),
         (V4, {"mlp_layer_types": None, "num_hash_layers": 1}, "layers.0.ffn is a hash layer"),

@@ -741,6 +741,15 @@ def test_quantizing_block_fp8_on_load(device, tmp_path, flag, block, layout):
     check_linear_layers(model, decoded)
 
 
+def test_a_draft_model_in_block_fp8_is_quantized_on_load_too(cpu, tmp_path):
+    """FastDeploy copies the main model's config for it, and changes the folder."""
+    for folder in ("main", "draft"):
+        whole_model("ernie4_5_moe_bf16", tmp_path / folder)
+    decoded, whole = to_block_fp8(tmp_path / "draft"), worker.configure(tmp_path / "main", "nvfp4")
+    whole.model_config.model = str(tmp_path / "draft")
+    assert_holds_experts(worker.build(whole), 1, decoded)
+
+
 def test_block_fp8_in_a_folder_per_rank_is_refused(cpu, tmp_path):
     whole_model("qwen3_moe_bf16", tmp_path)
     to_block_fp8(tmp_path)

@@ -10,7 +10,7 @@ import paddle
 import pytest
 from invariance import every_call_asks
 from paddleformers_models import build, config, load, logits
-from reference_quantizer import round_trip
+from reference_quantizer import round_trip, search
 from tensors import HALF_TYPES, assert_close, floats, relative_error, rounded, tensor
 
 from paddle_moe_ops.nn import NVFP4Experts, swap_experts
@@ -97,6 +97,15 @@ def test_equals_the_model_with_dequantized_weights(family, stacked):
     assert [layer.mlp.gate for layer in model.model.layers[1:]] == routers
     assert float_experts
     assert all(reference() is None for reference in float_experts)
+
+
+def test_searching_for_scales():
+    model = build("qwen3_moe", fd_fallback=False)
+    block = model.model.layers[1].mlp
+    expected = search(np.stack([expert.down_proj.weight.numpy().T for expert in block.experts]))
+    swap_experts(model, method="search")
+    scales = block.experts.state_dict()["down_proj.weight_scale"]
+    np.testing.assert_array_equal(scales.numpy(), expected.scales)
 
 
 def test_batch_invariant_experts():
