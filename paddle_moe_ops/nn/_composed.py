@@ -21,6 +21,8 @@ def composed_route(
     c: MoEConfig, router: Router, weights: Tensors, x: Tensor, top: TopK, batch_invariant: bool
 ) -> tuple[Tensor, Tensor]:
     """As `Router.run`, for a block that `is_composed`."""
+    if _is_empty(x):
+        return router.run(weights, x, top, batch_invariant)
     matrix, bias, correction = router.operands(weights)
     if c.input_norm_eps is None:
         logits = F.router_logits(x, matrix, bias, batch_invariant=batch_invariant)
@@ -53,16 +55,21 @@ def _route_by_best(logits: Tensor, top: TopK) -> tuple[Tensor, Tensor]:
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, batch_invariant: bool) -> Tensor:
+    if _is_empty(x):
+        return x
     return (x.astype("float32") * _inverse_rms(x, eps, batch_invariant) * gain).astype(x.dtype)
 
 
 def _inverse_rms(x: Tensor, eps: float, batch_invariant: bool) -> Tensor:
-    """float32 `[..., 1]`. The sum is our operator's, which can keep one order for any batch."""
+    """float32 `[..., 1]`."""
     squares, hidden = x.astype("float32").square(), x.shape[-1]
+    if not batch_invariant:
+        return paddle.rsqrt(squares.mean(-1, keepdim=True) + eps)
+    # Paddle's order of adding follows the batch. Our operator's does not, but takes 16 bits.
     if dtype_name(x.dtype).lower() != "float32":
         squares = squares.astype("bfloat16")  # which, unlike float16, has the range
     ones = paddle.ones([1, hidden], "float32").astype(squares.dtype)
-    total = F.router_logits(squares, ones, batch_invariant=batch_invariant)
+    total = F.router_logits(squares, ones, batch_invariant=True)
     return paddle.rsqrt(total / hidden + eps)
 
 
@@ -81,4 +88,9 @@ def image_mask(x: Tensor, token_type_ids: Tensor) -> Tensor:
 
 def only(chosen: Tensor, ids: Tensor) -> Tensor:
     """The other tokens get the id -1, which no expert serves."""
-    return (ids + 1) * chosen.astype(ids.dtype) - 1
+    return ids if _is_empty(ids) else (ids + 1) * chosen.astype(ids.dtype) - 1
+
+
+def _is_empty(x: Tensor) -> bool:
+    """Paddle 2's kernels refuse a tensor without elements."""
+    return bool(paddle.in_dynamic_mode() and 0 in x.shape)

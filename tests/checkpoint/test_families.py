@@ -181,13 +181,11 @@ def test_swiglu_limit(device):
 
 @pytest.mark.parametrize("name", [name for name in QUANTIZED if "nemotron" not in name])
 def test_swiglu_limit_is_heeded_in_every_gated_family(device, tmp_path, name):
-    edit((folder := copy_of(name, tmp_path)) / "config.json", swiglu_limit=0.5)
+    config = Checkpoint(folder := copy_of(name, tmp_path)).config
+    edit(folder / "config.json", text_config=config.get("text_config", {}) | {"swiglu_limit": 0.5})
     layer, unclamped = expected_of(name)
-    x, activation = (
-        unclamped["x"],
-        "swigluoai" if "gpt_oss" in name or "_m3" in name else "clamped_swiglu",
-    )
-    reader = MoEReader(Checkpoint(CHECKPOINTS / name), layer)
+    x, reader = unclamped["x"], MoEReader(Checkpoint(CHECKPOINTS / name), layer)
+    activation = "swigluoai" if name.startswith(("gpt_oss", "minimax_m3")) else "clamped_swiglu"
     expected = run_in_numpy(reader, x, activation=(activation, 0.5))
     assert relative_error(unclamped["out"], expected) > 0.1
     out = NVFP4MoE.from_pretrained(folder, layer)(tensor(x, "float16"))

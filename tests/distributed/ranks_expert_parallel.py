@@ -89,6 +89,19 @@ def check_against_transformers(group, phase):
                 assert_close(out, expected["out"][rows], dtype)
 
 
+def check_image_experts(group, phase):
+    """They need Paddle's own kernels, and there are four of each kind to share."""
+    if GPU is None:
+        name, rows = "ernie4_5_vl_moe_modelopt", rows_of(group)
+        block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, 0, ep_group=group)
+        _, expected = expected_of(name)
+        x, types = tensor(expected["x"][rows], "float16"), np.arange(len(rows)) % 2
+        out = block(x, CAPACITY if phase == "decode" else None, tensor(types))
+        if len(rows):
+            both = np.where(types[:, None], expected["image_out"][rows], expected["out"][rows])
+            assert_close(out, both, "float16")
+
+
 def check_w4a4_from_floats(group, phase):
     """11 experts and a shared MLP one and a half wide, against a single rank."""
     rng = np.random.default_rng(0)
@@ -195,6 +208,7 @@ if __name__ == "__main__":
     for phase in PHASES:
         for check in (check_patterns, check_against_transformers, check_w4a4_from_floats):
             check(world, phase)
+        check_image_experts(world, phase)
     if not MODE:
         check_batch_invariance(world)
     check_disagreements(world)

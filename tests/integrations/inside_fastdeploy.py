@@ -30,7 +30,7 @@ from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMetho
 from fastdeploy.model_executor.model_loader import default_loader_v1
 from files import WEIGHTS, altered, edit, expected_of, write_tensors
 from invariance import every_call_asks
-from layouts import relayout, rename
+from layouts import as_transformers_5_holds_ernie_vl, relayout, rename
 from reference_quantizer import quantize
 from tensors import assert_close, captured, floats, nvfp4, overwrite, rounded, tensor
 from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
@@ -243,6 +243,44 @@ def test_what_the_layers_refuse_is_refused(cpu, tmp_path, extra, message):
         tensors[f"model.layers.0.mlp.{extra}"] = np.ones(192, BF16)
     with pytest.raises(CheckpointError, match=message):
         worker.load(tmp_path)
+
+
+@pytest.fixture
+def without_encoders(monkeypatch):
+    """Leaves the vision encoder out of a class of FastDeploy's."""
+
+    def patch(module, name):
+        model = getattr(importlib.import_module(f"fastdeploy.model_executor.models.{module}"), name)
+        for method in ("_init_vision_model", "_init_resampler_model_model"):
+            monkeypatch.setattr(model, method, lambda *_: paddle.nn.Layer(), raising=False)
+
+    return patch
+
+
+@pytest.mark.parametrize("layout", [{}, STACKS | {"transposed": True}])
+def test_qwen3_vl(device, tmp_path, without_encoders, layout):
+    without_encoders("qwen3_vl.qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration")
+    stored = whole_model(name := "qwen3_vl_moe_modelopt", tmp_path, "modelopt", head_dim=48)
+    with altered(tmp_path) as tensors:
+        relayout(tensors, **layout)
+        rename(tensors, r"^model\.(?!language)", "model.language_model.")
+    run_block([model := worker.load(tmp_path)], name)
+    check_linear_layers(model, {n.replace("language_model.", ""): t for n, t in stored.items()})
+
+
+@pytest.mark.parametrize("transformers_5", [False, True])
+def test_ernie_vl(device, tmp_path, without_encoders, transformers_5):
+    without_encoders("ernie4_5_vl.ernie4_5_vl_moe", "Ernie4_5_VLMoeForConditionalGeneration")
+    published = {"model_type": "ernie4_5_moe_vl", "moe_num_experts": [4, 4], "im_patch_id": 5}
+    whole_model(name := "ernie4_5_vl_moe_modelopt", tmp_path, moe_layer_start_index=0, **published)
+    if transformers_5:
+        with altered(tmp_path) as tensors:
+            as_transformers_5_holds_ernie_vl(tensors)
+    block, expected = block_of(worker.load(tmp_path), 0), expected_of(name)[1]
+    x = tensor(expected["x"], "bfloat16")
+    for routed, key in ((block.text_fused_moe, "out"), (block.image_fused_moe, "image_out")):
+        out = routed(x, None) + block.shared_experts(x)
+        assert_close(out, expected[key], "bfloat16", tolerance=BLOCK_TOLERANCE)
 
 
 def test_glm_4_7_flash(device, tmp_path):

@@ -84,6 +84,7 @@ def whole_model(name, folder, attention="bf16", **settings):
     if (source / "hf_quant_config.json").exists():
         shutil.copy(source / "hf_quant_config.json", folder)
     c = json.loads((source / "config.json").read_text())
+    c = c.pop("text_config", {}) | c
     if "kv_lora_rank" in c:  # as in every published DeepSeek. FastDeploy 2.5 has no other RoPE
         c["rope_parameters"] |= YARN
     c |= settings

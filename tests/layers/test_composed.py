@@ -10,7 +10,7 @@ import reference
 from files import CHECKPOINTS, COMPOSED, altered, copy_of, edit, expected_of
 from invariance import every_call_asks
 from layouts import as_transformers_5_holds_ernie_vl, relayout
-from tensors import HALF_TYPES, assert_close, tensor
+from tensors import HALF_TYPES, TOLERANCE, assert_close, tensor
 
 from paddle_moe_ops.checkpoint import quantize_checkpoint
 from paddle_moe_ops.cli import main
@@ -38,7 +38,9 @@ def test_against_transformers(name, dtype):
         NVFP4MoE.from_pretrained(CHECKPOINTS / name, 0),
         case(name, dtype, (2, 8)),
     )
-    assert_close(block(**inputs), out, dtype)
+    # Gemma's norm is one more rounding, and Paddle 2 rounds to bfloat16 by truncating.
+    tolerance = TOLERANCE[dtype] * (1.5 if "gemma" in name else 1)
+    assert_close(block(**inputs), out, dtype, tolerance=tolerance)
     ids = block.route(inputs["x"])[0].numpy().reshape(16, -1)
     np.testing.assert_array_equal(np.sort(ids), expected_of(name)[1]["topk_ids"])
     assert block(**{key: t[:0] for key, t in inputs.items()}).shape == [0, 8, 96]
