@@ -241,12 +241,14 @@ bool decodes(const Gpu& gpu, const MoeParams& p) {
 // The expected choices are those that were measured to be faster.
 void the_faster_kernel_is_chosen() {
   for (const Gpu& gpu : {kH100, kH200}) {
-    for (const int tokens : {1, 8, 32}) assert(decodes(gpu, moe_of(tokens, 256, 8, 7168, 256)));
+    for (const int tokens : {1, 8, 16}) assert(decodes(gpu, moe_of(tokens, 256, 8, 7168, 256)));
     assert(decodes(gpu, moe_of(8, 32, 8, 7168, 2048)));
     assert(!decodes(gpu, moe_of(1024, 128, 8, 2048, 768)));
   }
   assert(decodes(kH200, moe_of(512, 256, 8, 7168, 256)));
   assert(!decodes(kH100, moe_of(512, 256, 8, 7168, 256)));
+  assert(!decodes(kH100, moe_of(96, 128, 4, 6144, 384)));
+  assert(decodes(kH100, moe_of(192, 512, 10, 4096, 128)));
 }
 
 // These follow from the cost model, and were not measured.

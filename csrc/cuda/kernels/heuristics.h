@@ -131,9 +131,15 @@ class Heuristics {
     model.sorting = p_.routing.tokens ? 3 : 0;
     model.chained = p_.num_gemms > 1;
     model.waves = static_cast<float>(tiling(0, prefill_).passes) / gpu_.multiprocessors;
-    for (int g = 0; g < p_.num_gemms; ++g)
-      model.mmas += static_cast<float>(p_.gemms[g].n_tiles) * p_.gemms[g].k_tiles * kTileMmas /
-                    gpu_.multiprocessors;
+    for (int g = 0; g < p_.num_gemms; ++g) {
+      constexpr float kLeastPassClocks = 1900;
+      const int k_mmas = p_.gemms[g].k_tiles * kTileMmas;
+      const float mmas = static_cast<float>(p_.gemms[g].n_tiles) * k_mmas / gpu_.multiprocessors;
+      model.mmas += mmas;
+      model.prefill_memory +=
+          mmas * max(model.memory, kLeastPassClocks / (prefill_.consumers * k_mmas));
+    }
+    model.prefill_memory /= model.mmas;
     return model;
   }
 

@@ -15,11 +15,12 @@ struct Load {
 
 struct CostModel {
   StageCosts decode, prefill;
-  float memory;   // clocks in which one MMA's weights arrive
-  float mmas;     // for each block, from one token tile
-  float waves;    // of the prefill kernel's first GEMM, from one token tile
-  float sorting;  // clocks for each row, which every block of the decode kernel spends
-  bool chained;   // there are two GEMMs
+  float memory;          // clocks in which one MMA's weights arrive
+  float prefill_memory;  // the same, or more where a short pass waits for its epilogue
+  float mmas;            // for each block, from one token tile
+  float waves;           // of the prefill kernel's first GEMM, from one token tile
+  float sorting;         // clocks for each row, which every block of the decode kernel spends
+  bool chained;          // there are two GEMMs
 
   MOE_INLINE bool prefers_decode(Load load) const {
     if (load.groups == 0) return true;
@@ -35,16 +36,20 @@ struct CostModel {
     // Wider tiles have larger fix-ups, and leave a block that has fallen behind less room to catch
     // up.
     const float overhead = 1 + min(0.004f * mean, 0.1f);
-    return overhead * mmas * groups * max<float>(memory, tiles * decode.of_stage(mean, tiles));
+    // Over many groups, equal ranges get less of the bandwidth than dynamic work tiles do.
+    const float slowdown = 1 + 0.03f * min(groups / 128.f, 1.f);
+    return overhead * mmas * groups *
+           max<float>(slowdown * memory, tiles * decode.of_stage(mean, tiles));
   }
 
   MOE_INLINE float prefill_clocks(int groups, int mean) const {
-    constexpr float kLaunches = 9000;  // the planner, and the uneven end
+    constexpr float kLaunches = 12000;  // the planner, the uneven end and the finalize
     const int tiles = ceil_div(mean, prefill.tile_tokens);
     // Work tiles run in waves. A second GEMM fills the last wave of the first.
     const float busy = waves * groups * tiles,
                 padding = chained && busy > 1 ? 1 : ceilf(busy) / busy;
-    return kLaunches + mmas * groups * max(memory, padding * tiles * prefill.of_stage(mean, tiles));
+    return kLaunches +
+           mmas * groups * max(prefill_memory, padding * tiles * prefill.of_stage(mean, tiles));
   }
 };
 

@@ -101,7 +101,17 @@ struct Histogram {
     return {__reduce_add_sync(kAllLanes, mine.rows), __reduce_add_sync(kAllLanes, mine.groups)};
   }
 
-  // The searches are by one warp, and give `experts` if they find none.
+  // The expert that has unit `index` of the work, which must exist. By any one thread.
+  MOE_DEVICE int expert_with(int index, int experts) const {
+    static_assert(kMaxGroups < 2 * kMaxExperts);
+    int expert = 0;
+#pragma unroll 1
+    for (int step = kMaxExperts; step > 0; step /= 2)
+      expert += work_before[min(expert + step, experts)] <= index ? step : 0;
+    return expert;
+  }
+
+  // These searches are by one warp, and give `experts` if they find none.
 
   // The first expert from `expert` on that has tokens.
   MOE_DEVICE int next_busy(int expert, int experts) const {

@@ -17,12 +17,15 @@ MOE_DEVICE void plan_tiles(ThreadGroup<kThreads> threads, Histogram& histogram,
   threads.sync();
   const int tiles = uniform(histogram.work_before[experts]);
 #pragma unroll 1
-  for (int t = uniform(threadIdx.x / kWarpSize) * gridDim.x + blockIdx.x; t < tiles;
-       t += kThreads / kWarpSize * gridDim.x) {
-    const int expert = histogram.expert_at(t, 1, experts), first = histogram.work_before[expert];
-    const TokenTile tile = histogram.group(expert).tile(
-        t - first, histogram.work_before[expert + 1] - first, costs.token_step);
-    if (lane_id() == 0) list[t] = tile, counters[t] = 0;
+  for (int row = uniform(threadIdx.x / kWarpSize) * gridDim.x + blockIdx.x; row * kWarpSize < tiles;
+       row += kThreads / kWarpSize * gridDim.x) {
+    // Spare lanes repeat the last tile, so that the warp stays converged.
+    const int t = min(row * kWarpSize + lane_id(), tiles - 1);
+    const int expert = histogram.expert_with(t, experts), first = histogram.work_before[expert];
+    list[t] = histogram.group(expert).tile(t - first, histogram.work_before[expert + 1] - first,
+                                           costs.token_step);
+    counters[t] = 0;
+    __syncwarp();
   }
   if (threadIdx.x == 0 && blockIdx.x == 0) *plan = {tiles, 0};
 }
