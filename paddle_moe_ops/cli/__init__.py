@@ -1,17 +1,22 @@
-"""The commands of `python -m paddle_moe_ops`. Each module has `add_arguments` and `run`."""
+"""The commands of `paddle-moe-ops`. Each module has `add_arguments` and `run`."""
 
 import argparse
 import signal
 import sys
+from pathlib import Path
 
+from paddle_moe_ops import __version__
 from paddle_moe_ops.checkpoint import CheckpointError
 from paddle_moe_ops.cli import build, doctor, inspect, quantize
 
+_SCRIPT = "paddle-moe-ops"
 _COMMANDS = {"quantize": quantize, "inspect": inspect, "doctor": doctor, "build": build}
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m paddle_moe_ops")
+    is_script = Path(sys.argv[0]).name == _SCRIPT
+    parser = argparse.ArgumentParser(prog=_SCRIPT if is_script else "python -m paddle_moe_ops")
+    parser.add_argument("--version", action="version", version=f"{_SCRIPT} {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         text = module.__doc__ or ""

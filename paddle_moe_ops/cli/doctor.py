@@ -1,6 +1,7 @@
-"""Check Paddle, CUDA, the GPUs and the build, and give the cure for what is amiss.
+"""Check Paddle, CUDA, the GPUs, the build and FastDeploy, and give the cure for what is amiss.
 
-It builds the native code if need be, and runs a small MoE on each device.
+It builds the native code if need be, and runs a small MoE on each device. FastDeploy is read
+but never imported, so it cannot report its use.
 """
 
 import platform
@@ -12,6 +13,8 @@ import numpy as np
 
 from paddle_moe_ops import __version__, _build
 from paddle_moe_ops._build import architectures, compiler
+from paddle_moe_ops._integrations.fastdeploy import probe
+from paddle_moe_ops.checkpoint.errors import printable
 from paddle_moe_ops.cli.text import print_fact
 
 
@@ -22,7 +25,10 @@ class Gpu(NamedTuple):
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.epilog = "The exit status is 1 if anything is amiss. Having no GPU is not."
+    parser.epilog = (
+        "The exit status is 1 if anything is amiss. Having no GPU is not, and FastDeploy counts "
+        "only if FD_PLUGINS names the plugin."
+    )
 
 
 def run(options: Namespace) -> int:
@@ -38,6 +44,7 @@ def run(options: Namespace) -> int:
         problems = _check_paddle(gpus)
     except ImportError as error:  # BuildError is one, and so is a Paddle that lacks a library
         problems = [str(error)]
+    problems += _check_fastdeploy(is_sound=not problems)
     for problem in problems:
         print_fact("problem", problem)
     if not problems:
@@ -75,6 +82,25 @@ def _check_paddle(gpus: list[Gpu]) -> list[str]:
         except (OSError, RuntimeError, ValueError) as error:
             problems.append(f"a small MoE failed on {device}: {error}")
     return problems
+
+
+def _check_fastdeploy(*, is_sound: bool) -> list[str]:
+    folder, is_selected = probe.find_fastdeploy(), probe.is_selected()
+    if folder is None:
+        print_fact("FastDeploy", "not installed")
+        return ["FD_PLUGINS names the plugin, but this Python has no FastDeploy"] * is_selected
+    print_fact("FastDeploy", printable(f"{probe.version_in(folder)}, at {folder}"))
+    if not is_sound:
+        print_fact("plugin", "not checked: mend the problems below first")
+        return []
+    obstacles = [printable(obstacle) for obstacle in probe.obstacles(folder)]
+    if obstacles:
+        print_fact("plugin", f"would not load: {'; '.join(obstacles)}")
+    elif is_selected:
+        print_fact("plugin", "would load")
+    else:
+        print_fact("plugin", f"would load with FD_PLUGINS={probe.PLUGIN}, but not without")
+    return ["FD_PLUGINS names the plugin, but it would not load"] * (is_selected and any(obstacles))
 
 
 def _is_too_old(gpu: Gpu) -> bool:

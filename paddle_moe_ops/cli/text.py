@@ -8,4 +8,4 @@ def size(count: float) -> str:
 
 
 def print_fact(label: str, text: object) -> None:
-    print(f"{label + ':':10}{text}")
+    print(f"{label + ':':9} {text}")

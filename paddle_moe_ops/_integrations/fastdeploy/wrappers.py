@@ -73,9 +73,14 @@ def _process_final_after_loading(original: Function, model: Any, fd_config: Any)
 
 def install(config_class: type) -> None:
     """Have FastDeploy serve our quantization methods with `config_class`."""
+    wrap_all(wrappers_for(config_class))
+
+
+def wrappers_for(config_class: type) -> dict[tuple[str, str], Function]:
+    """By the module and the name of what each wraps."""
     get_config = partial(_get_quantization_config, config_class)
     rename_suffixes = partial(_rename_suffixes, config_class)
-    wrappers: dict[tuple[str, str], Function] = {
+    return {
         (f"{_EXECUTOR}.layers.quantization", "get_quantization_config"): get_config,
         ("fastdeploy.config", "ModelConfig.read_model_config"): _read_model_config,
         (f"{_EXECUTOR}.load_weight_utils", "get_weight_iterator"): _get_weight_iterator,
@@ -85,4 +90,3 @@ def install(config_class: type) -> None:
         (_MIX_QUANT, "MixQuantConfig.__init__"): partial(mix_quant.init, config_class),
         (_MIX_QUANT, "MixQuantConfig.get_quant_method"): mix_quant.get_quant_method,
     }
-    wrap_all(wrappers)
