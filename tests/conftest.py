@@ -80,6 +80,14 @@ def launches(capfd, monkeypatch):
     return Launches(capfd)
 
 
+@pytest.fixture(scope="module")
+def paddleformers_home(tmp_path_factory):
+    """PaddleFormers makes its folders on import."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PF_HOME", str(tmp_path_factory.mktemp("paddleformers")))
+        yield
+
+
 @pytest.fixture
 def cpu():
     paddle.set_device("cpu")

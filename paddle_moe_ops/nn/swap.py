@@ -7,7 +7,7 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops._integrations import paddleformers
+from paddle_moe_ops._integrations.paddleformers import blocks
 from paddle_moe_ops._weights.entries import State, nvfp4_state
 from paddle_moe_ops.checkpoint.families import PROJECTIONS
 from paddle_moe_ops.checkpoint.load import stack_of
@@ -20,7 +20,7 @@ class _Plan(NamedTuple):
     name: str
     block: Layer
     replacement: NVFP4Experts
-    sources: list[list[paddleformers.Source]]  # of gate, up and down
+    sources: list[list[blocks.Source]]  # of gate, up and down
 
 
 def swap_experts(model: Layer, *, batch_invariant: bool = False) -> list[str]:
@@ -34,7 +34,7 @@ def swap_experts(model: Layer, *, batch_invariant: bool = False) -> list[str]:
         The names of the blocks, without those that had been swapped before.
     """
     require_type("model", model, Layer)
-    paddleformers.refuse_pipeline(model)
+    blocks.refuse_pipeline(model)
     plans = [
         _plan(name, block, batch_invariant)
         for name, block in _blocks(model)
@@ -55,27 +55,27 @@ def _is_swapped(block: Layer) -> bool:
 
 
 def _blocks(model: Layer) -> list[tuple[str, Layer]]:
-    blocks = [
+    found = [
         (name, layer)
         for name, layer in model.named_sublayers(include_self=True)
         if not isinstance(layer, PackedLayer) and isinstance(getattr(layer, "experts", None), Layer)
     ]
-    if not blocks:
+    if not found:
         raise ValueError(f"{type(model).__name__} has no MoE block with float experts")
-    return blocks
+    return found
 
 
 def _plan(name: str, block: Layer, batch_invariant: bool) -> _Plan:
     try:
-        sources = paddleformers.expert_sources(block)
+        sources = blocks.expert_sources(block)
         *stack, width, hidden = sources[-1][0].weight.shape
         count = stack[0] if stack else len(sources[-1])
         replacement = NVFP4Experts(hidden, width, count, batch_invariant=batch_invariant)
         # The operators' limits would otherwise show in the first forward, with no way back.
         no_logits = paddle.to_tensor(np.zeros((0, count), np.float32), place=paddle.CPUPlace())
-        F.moe_route(no_logits, block.config.num_experts_per_tok)
+        F.moe_route(no_logits, blocks.top_k(block))
     except (TypeError, ValueError) as error:
-        kind = paddleformers.class_name(block)
+        kind = blocks.class_name(block)
         raise type(error)(f"{name or 'the model'} ({kind}): {error}") from None
     replacement._store.move(sources[-1][0].weight.place)
     return _Plan(name, block, replacement, sources)
@@ -85,7 +85,7 @@ def _quantized(plan: _Plan) -> State:
     prefix = f"{plan.name}." if plan.name else ""
     state: State = {}
     for (role, projection), sources in zip(PROJECTIONS.items(), plan.sources, strict=True):
-        stack = stack_of(role, [*paddleformers.read_matrices(prefix, sources)])
+        stack = stack_of(role, [*blocks.read_matrices(prefix, sources)])
         state |= {f"{projection}.{name}": array for name, array in nvfp4_state(stack).items()}
     return state
 
@@ -93,4 +93,4 @@ def _quantized(plan: _Plan) -> State:
 def _install(plan: _Plan, state: State) -> None:
     for key, array in state.items():
         plan.replacement._store.put(key, array)
-    paddleformers.replace_experts(plan.block, plan.replacement)
+    blocks.replace_experts(plan.block, plan.replacement)

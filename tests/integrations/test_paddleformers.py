@@ -1,6 +1,6 @@
-import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 import weakref
@@ -9,19 +9,27 @@ import numpy as np
 import paddle
 import pytest
 from invariance import every_call_asks
-from paddleformers_models import build, config, load, logits
+from paddleformers_models import (
+    MODELS,
+    NEEDS_PADDLEFORMERS,
+    build,
+    config,
+    load,
+    logits,
+    model_class,
+)
 from reference_quantizer import round_trip
 from tensors import HALF_TYPES, assert_close, floats, relative_error, rounded, tensor
 
 from paddle_moe_ops.nn import NVFP4Experts, swap_experts
 
-pytestmark = [
-    pytest.mark.skipif(not importlib.util.find_spec("paddleformers"), reason="needs paddleformers"),
-    pytest.mark.skipif(paddle.__version__ < "3", reason="paddleformers needs Paddle 3"),
-    pytest.mark.usefixtures("cpu"),
-]
+pytestmark = NEEDS_PADDLEFORMERS
 SUPPORTED = ["qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe"]
 BLOCKS = ["model.layers.1.mlp", "model.layers.2.mlp"]
+ERNIE_SIZES = (
+    *("vocab_size", "hidden_size", "moe_intermediate_size", "num_attention_heads"),
+    *("rms_norm_eps", "rope_parameters"),
+)
 each_family = pytest.mark.parametrize("family", SUPPORTED)
 each_form = pytest.mark.parametrize("stacked", [False, True], ids=["list", "stacked"])
 
@@ -44,14 +52,6 @@ for family in models.FAMILIES:
     models.build(family)
 assert not attempts, attempts
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def home(tmp_path_factory):
-    """PaddleFormers makes its folders on import."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PF_HOME", str(tmp_path_factory.mktemp("paddleformers")))
-        yield
 
 
 def dequantize_in_place(model):
@@ -154,6 +154,42 @@ def test_generation():
     actual, expected = (m.generate(prompt, max_new_tokens=6)[0].numpy() for m in (model, exact))
     assert expected.shape == (1, 6)
     np.testing.assert_array_equal(actual, expected)
+
+
+def test_ernie_equals_transformers(tmp_path):
+    """Its float block runs only on a GPU, so the reference is stored."""
+    folder = shutil.copytree(MODELS / "ernie4_5_moe_bf16", tmp_path / "copy")
+    settings = {"dtype": "float32", "num_nextn_predict_layers": 0}
+    model = model_class("ernie4_5_moe").from_pretrained(str(folder), **settings)
+    model.config.fuse_rms_norm = False
+    model.eval()
+    assert (swap_experts(model), swap_experts(model)) == (BLOCKS, [])
+    expected = np.load(folder / "expected.npz")
+    assert relative_error(logits(model, expected["tokens"]), expected["logits_routed"]) < 2e-5
+    assert model.generate(tensor(expected["tokens"]), max_new_tokens=2)[0].shape == [2, 2]
+
+    other = build("ernie4_5_moe", **{key: getattr(model.config, key) for key in ERNIE_SIZES})
+    swap_experts(other)
+    assert other.set_state_dict(model.state_dict()) == ([], [])
+    np.testing.assert_array_equal(logits(other), logits(model))
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_ernie_with_no_bias_shared_experts_or_normalization(scoring):
+    plain = {"moe_use_aux_free": False, "moe_num_shared_experts": 0, "moe_norm_gate_logits": False}
+    model, exact = (build("ernie4_5_moe", scoring_func=scoring, **plain) for _ in range(2))
+    swap_experts(model)
+    block = dequantize_in_place(exact).model.layers[1].mlp
+    x = tensor(np.random.default_rng(0).normal(size=(5, 64)), "float32")
+    scores = floats(block.gate.act(block.gate(x)[0]))
+    scores *= scores >= np.sort(scores)[:, -2:-1]
+    expected = sum(scores[:, [e]] * floats(mlp(x)) for e, mlp in enumerate(block.experts))
+    assert relative_error(floats(model.model.layers[1].mlp(x)[0]), expected) < 2e-5
+
+
+@pytest.mark.parametrize("setting", ["moe_group_experts", "moe_use_token_type_bias"])
+def test_ernies_other_routing_is_refused(setting):
+    assert_refused(build("ernie4_5_moe", **{setting: True}), f"layers.1.mlp .* has {setting}")
 
 
 def test_gpt_oss_is_refused():

@@ -7,8 +7,15 @@ from types import ModuleType
 
 import numpy as np
 import paddle
-from tensors import tensor
+import pytest
+from tensors import DATA, floats, tensor
 
+MODELS = DATA / "models"
+NEEDS_PADDLEFORMERS = [
+    pytest.mark.skipif(not importlib.util.find_spec("paddleformers"), reason="needs paddleformers"),
+    pytest.mark.skipif(paddle.__version__ < "3", reason="paddleformers needs Paddle 3"),
+    pytest.mark.usefixtures("paddleformers_home", "cpu"),
+]
 _COMMON = {
     "vocab_size": 32,
     "hidden_size": 64,
@@ -46,6 +53,7 @@ FAMILIES = {
     "qwen3_moe": ("Qwen3Moe", "Deprecated", _QWEN),
     "deepseek_v3": ("DeepseekV3", "", {**_GROUPED, **_LATENT}),
     "glm4_moe": ("Glm4Moe", "Deprecated", _GROUPED),
+    "ernie4_5_moe": ("Ernie4_5_Moe", "", {"moe_num_experts": 4, "num_nextn_predict_layers": 0}),
     "gpt_oss": ("GptOss", "", {"num_local_experts": 4, "head_dim": 16}),
 }
 
@@ -76,11 +84,14 @@ def config(family, **changes):
     return kind(**{**_COMMON, **settings, **changes})
 
 
+def model_class(family):
+    prefix, suffix, _ = FAMILIES[family]
+    return getattr(load(f"transformers.{family}.modeling"), f"{prefix}ForCausalLM{suffix}")
+
+
 def build(family, seed=0, **changes):
     """With weights large enough for the experts to decide the logits."""
-    prefix, suffix, _ = FAMILIES[family]
-    kind = getattr(load(f"transformers.{family}.modeling"), f"{prefix}ForCausalLM{suffix}")
-    model = kind(config(family, **changes))
+    model = model_class(family)(config(family, **changes))
     rng = np.random.default_rng(seed)
     for name, value in model.state_dict().items():
         if value.ndim > 1 or "correction_bias" in name:
@@ -90,7 +101,7 @@ def build(family, seed=0, **changes):
     return model
 
 
-def logits(model):
+def logits(model, tokens=None):
+    tokens = np.random.default_rng(0).integers(0, 32, (2, 7)) if tokens is None else tokens
     with paddle.no_grad():
-        out = model(input_ids=tensor(np.random.default_rng(0).integers(0, 32, (2, 7))))
-    return (out if isinstance(out, paddle.Tensor) else out[0]).numpy()
+        return floats(model(input_ids=tensor(tokens), return_dict=True).logits)

@@ -1,6 +1,6 @@
-"""Finding the MoE blocks of a PaddleFormers model, and their experts' weights.
+"""The MoE blocks of a PaddleFormers model, and their experts' weights.
 
-PaddleFormers is never imported: its classes are recognized by name.
+PaddleFormers' classes are recognized by name.
 """
 
 from collections.abc import Iterator
@@ -10,9 +10,11 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_moe_ops._arrays import from_paddle
+from paddle_moe_ops._integrations.paddleformers.overrides import ErnieBlock, override
 from paddle_moe_ops._weights import float_weights as floats
 from paddle_moe_ops.checkpoint.matrices import Stored
 
+_ERNIE = "Ernie4_5_MoeSparseMoeBlock"
 # With `fd_fallback` set, each of these routes and then calls `self.experts(x, ids, weights)`.
 # The value is the class that its experts then have; without the flag they are a list of `MLP`.
 _BLOCKS = {
@@ -20,8 +22,9 @@ _BLOCKS = {
     "Qwen3MoeSparseMoeBlock": "Qwen3MoeExperts",
     "DeepseekV3MoE": "DeepseekV3NaiveMoe",
     "Glm4MoeMoE": "GLm4MoeNaiveMoe",
+    _ERNIE: None,  # which has no such flag
 }
-_MLPS = ("MLP", "Qwen2MoeMLP", "Qwen3MoeMLP")
+_MLPS = ("MLP", "Qwen2MoeMLP", "Qwen3MoeMLP", "Ernie4_5_MoeMLP")
 _EXPERT_PARALLEL = "is expert-parallel, which is not supported"
 _REFUSED = {
     "GptOssMLP": "has biased swigluoai experts, which are not supported",
@@ -59,8 +62,15 @@ def refuse_pipeline(model: Layer) -> None:
 def replace_experts(block: Layer, experts: Layer) -> None:
     """Have `block` call `experts(x, topk_ids, topk_weights)`."""
     experts.training = block.training
-    # The flag is set on the block, not in the config, which still describes the float checkpoint.
-    block.experts, block.fd_fallback = experts, True
+    block.experts = experts
+    if class_name(block) == _ERNIE:
+        override(block, ErnieBlock)
+    else:  # on the block, not in the config, which still describes the float checkpoint
+        block.fd_fallback = True
+
+
+def top_k(block: Layer) -> int:
+    return int(block.k if class_name(block) == _ERNIE else block.config.num_experts_per_tok)
 
 
 def read_matrices(prefix: str, sources: list[Source]) -> Iterator[Stored]:
@@ -79,6 +89,8 @@ def expert_sources(block: Layer) -> list[list[Source]]:
         raise ValueError(
             f"this block is tensor-parallel over {ranks} ranks, which is not supported"
         )
+    if kind == _ERNIE:
+        _require_plain_routing(block)
     if class_name(experts) == _BLOCKS[kind]:
         _require_silu("experts", experts)
         down = _source("experts.down_proj", experts.down_proj, ("E", "I", "H"))
@@ -92,6 +104,15 @@ def expert_sources(block: Layer) -> list[list[Source]]:
         shape = by_expert[0][-1].weight.shape if by_expert else ("I", "H")
         by_expert.append(_mlp_sources(f"experts.{index}", mlp, shape))
     return [list(sources) for sources in zip(*by_expert, strict=True)]
+
+
+def _require_plain_routing(block: Layer) -> None:
+    """ERNIE's block has more ways to route than `ErnieBlock`."""
+    if block.world_size > 1:
+        raise ValueError(f"this block {_EXPERT_PARALLEL}")
+    for setting in ("moe_group_experts", "moe_use_token_type_bias", "multimodel_experts"):
+        if block.config.get(setting, False):
+            raise ValueError(f"this block has {setting}, which is not supported")
 
 
 def _mlp_sources(name: str, mlp: Layer, down_shape: tuple[int | str, ...]) -> tuple[Source, ...]:

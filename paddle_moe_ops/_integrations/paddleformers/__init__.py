@@ -1,0 +1,1 @@
+"""What knows PaddleFormers' models. Importing this does not import PaddleFormers."""
