@@ -99,6 +99,11 @@ def test_16_bit_parameters(dtype, tmp_path):
         np.testing.assert_array_equal(floats(back), floats(mine))
 
 
+def test_tables_of_several_bands(monkeypatch):
+    monkeypatch.setattr("paddle_moe_ops._integrations.paddleformers.dense_loader._BAND", 7 * 32)
+    assert_equals_transformers(loaded(QWEN), QWEN)
+
+
 def test_options_reach_the_blocks():
     model = loaded(QWEN, Checkpoint(MODELS / QWEN), batch_invariant=True)
     with every_call_asks(True):
@@ -121,8 +126,8 @@ def test_a_dropped_model_frees_its_weights_at_once():
 
 
 def test_the_peak_is_under_the_model_and_two_float_layers():
-    """The experts are eight float layers, and the embedding is two."""
-    sizes = ["--sizes", "32", "512", "256", "--layers", "8", "--vocabulary", "50000"]
+    """The experts are five float layers, and the embedding is two, in several bands."""
+    sizes = ["--sizes", "16", "512", "256", "--layers", "6", "--vocabulary", "30000"]
     command = [sys.executable, Path(__file__).with_name("measure_model.py"), *sizes]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)

@@ -9,7 +9,6 @@ import shlex
 from pathlib import Path
 
 import paddle
-import paddleformers_models
 import pytest
 import reference
 from launcher import launch
@@ -95,8 +94,10 @@ print(f"rank {{group.rank}} of {{group.nranks}} passed")
 @pytest.mark.skipif(not importlib.util.find_spec("paddleformers"), reason="needs paddleformers")
 def test_the_paddleformers_example(cpu, monkeypatch, tmp_path):
     monkeypatch.setenv("PF_HOME", str(tmp_path))
-    paddleformers_models.load("transformers")
-    assert run(WITH_PADDLEFORMERS)["swapped"] == ["model.layers.0.mlp", "model.layers.1.mlp"]
+    monkeypatch.chdir(ROOT)
+    names = run(WITH_PADDLEFORMERS)
+    assert names["tokens"].shape == [1, 8]
+    assert names["swapped"] == ["model.layers.1.mlp", "model.layers.2.mlp"]
 
 
 def test_the_commands_run_on_a_tiny_granite(cpu, monkeypatch, tmp_path):
