@@ -5,7 +5,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +17,7 @@ from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops._integrations.paddleformers.models import GENERATION_CONFIG
 from paddle_moe_ops._integrations.paddleformers.parameters import Parameter, parameters_of
 from paddle_moe_ops._weights.entries import GLOBAL_SCALE, INPUT_SCALE, SCALES, WEIGHT, State
+from paddle_moe_ops.checkpoint import MoEConfig
 from paddle_moe_ops.checkpoint.families import PROJECTIONS
 from paddle_moe_ops.checkpoint.folder import expand_home
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
@@ -26,7 +27,21 @@ from paddle_moe_ops.functional._arguments import dtype_name
 from paddle_moe_ops.nn.moe import NVFP4MoE
 
 # Keys of the source's config.json that describe what is not saved.
-_STALE = ("text_config", "vision_config", "auto_map", "compression_config", "torch_dtype")
+_STALE = (
+    "text_config",
+    "llm_config",
+    "vision_config",
+    "auto_map",
+    "compression_config",
+    "torch_dtype",
+)
+
+
+class Origin(NamedTuple):
+    """What a checkpoint says and the loaded model does not."""
+
+    config: dict[str, Any]  # the language model's part of config.json
+    shared_widths: dict[str, int]  # by block, which pads its shared MLP to whole experts
 
 
 class SavesCheckpoint:
@@ -57,7 +72,7 @@ def _write(model: Any, folder: Path) -> None:
     for number, (module, parameters) in enumerate(shards.items(), 1):
         tensors = {name: part for p in parameters for name, part in p.parts().items()}
         if (name := f"{module}.mlp") in blocks:
-            tensors |= _block_tensors(name, blocks[name], model.checkpoint_config)
+            tensors |= _block_tensors(name, blocks[name], model._origin)
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_shard(folder / file, tensors)
         file_of |= dict.fromkeys(tensors, file)
@@ -69,7 +84,7 @@ def _write(model: Any, folder: Path) -> None:
         }
     write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": file_of})
     write_json(folder / GENERATION_CONFIG, model.generation_config.to_dict())
-    config = {key: value for key, value in model.checkpoint_config.items() if key not in _STALE}
+    config = {key: value for key, value in model._origin.config.items() if key not in _STALE}
     config |= {key: getattr(model.config, key) for key in ("vocab_size", "tie_word_embeddings")}
     config["dtype"] = dtype_name(model.lm_head.weight.dtype)
     config |= {key: 0 for key in ("num_nextn_predict_layers", "num_mtp_layers") if config.get(key)}
@@ -91,28 +106,25 @@ def _format_of(blocks: list[NVFP4MoE]) -> dict[str, Any]:
     }
 
 
-def _block_tensors(name: str, block: NVFP4MoE, config: dict[str, Any]) -> State:
+def _block_tensors(name: str, block: NVFP4MoE, origin: Origin) -> State:
     state = {key: from_paddle(value.numpy()) for key, value in block.state_dict().items()}
     if "sharding" in state:
         raise ValueError(f"{name} is one rank's share: save the model's state_dict on each rank")
     tensors = {key: array for key, array in state.items() if "_proj." not in key}
-    if "moe_k" in config and (bias := "gate.e_score_correction_bias") in tensors:  # ERNIE
+    is_ernie = origin.config["model_type"].lower() == "ernie4_5_moe"
+    if is_ernie and (bias := "gate.e_score_correction_bias") in tensors:
         tensors["moe_statics.e_score_correction_bias"] = tensors.pop(bias)[None]
     for key in [key for key in state if key.endswith(f"up_proj.{INPUT_SCALE}")]:
         state[key.replace("up_proj", "gate_proj")] = state[key]  # files have it for both
-    for module, matrix in _matrices(name, block, state, config):
+    for module, matrix in _matrices(name, block.config, state, origin.shared_widths[name]):
         tensors |= {f"{module}.{key}": a for key, a in _spelled(f"{name}.{module}", matrix).items()}
     return {f"{name}.{key}": np.asarray(array, order="C") for key, array in tensors.items()}
 
 
-def _matrices(
-    name: str, block: NVFP4MoE, state: State, config: dict[str, Any]
-) -> Iterator[tuple[str, State]]:
-    """Each expert's projections, by module, with the shared experts as one MLP again."""
-    c = block.config
+def _matrices(name: str, c: MoEConfig, state: State, width: int) -> Iterator[tuple[str, State]]:
+    """Each expert's projections, by module, with the shared experts as one MLP of `width`."""
     shared = "shared_expert" if c.shared_gate else "shared_experts"  # the first is Qwen's
     padded = c.num_shared_experts * c.intermediate_size
-    width = config["shared_expert_intermediate_size"] if c.shared_gate else padded
     for role, projection in PROJECTIONS.items():
         routed, apart = (_under(f"{m}.{projection}.", state) for m in ("experts", "shared_experts"))
         for expert in range(c.num_experts):

@@ -11,8 +11,9 @@ from paddle_moe_ops._integrations.paddleformers.overrides import override
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError
 from paddle_moe_ops.checkpoint.checkpoint import as_checkpoint
 from paddle_moe_ops.checkpoint.config import language_model
+from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.functional._arguments import dtype_name
-from paddle_moe_ops.nn._saving import SavesCheckpoint
+from paddle_moe_ops.nn._saving import Origin, SavesCheckpoint
 from paddle_moe_ops.nn.moe import NVFP4MoE
 
 Model = TypeVar("Model")
@@ -59,9 +60,15 @@ def load_model(
     generation = folder.read_json(file) if folder.find(file) else {}
     model.generation_config = models.generation_config(generation)
 
+    # All names are checked before the first expert is read, which may be an hour before the last.
+    in_blocks, shared_widths = [], {}
     for layer in moe_layers:
+        reader = MoEReader(checkpoint, layer)
+        in_blocks += reader.tensors
+        shared_widths[f"model.layers.{layer}.mlp"] = _shared_width(reader)
+        checkpoint.shards.close()
         del layers[layer].mlp
-    dense.fill(model, moe_layers)
+    dense.fill(model, in_blocks)
     for layer in moe_layers:
         layers[layer].mlp = NVFP4MoE.from_pretrained(checkpoint, layer, **options)
         checkpoint.shards.close()  # pages of a mapped file count as the process's memory
@@ -69,9 +76,14 @@ def load_model(
             # Later weights would be cut out of the freed chunks, and so pin them.
             paddle.device.empty_cache()
     override(model, SavesCheckpoint)
-    model.checkpoint_config = config
+    model._origin = Origin(config, shared_widths)
     model.eval()
     return cast(Model, model)
+
+
+def _shared_width(reader: MoEReader) -> int:
+    up = reader.shared("up")
+    return up.shape[0] if up else 0
 
 
 def _dtype(asked: Any, config: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ import pytest
 from files import altered, edit, read_tensors
 from invariance import every_call_asks
 from paddleformers_models import MODELS, NEEDS_PADDLEFORMERS, load, logits, model_class
+from reference_quantizer import quantize
 from tensors import HALF_TYPES, floats, relative_error, rounded, tensor
 
 from paddle_moe_ops import functional as F
@@ -164,13 +165,21 @@ def test_the_text_model_of_a_multimodal_one(copy, tmp_path):
 
 @pytest.mark.parametrize(("name", "draft"), [(DEEPSEEK, "layers.3"), (ERNIE, "mtp_block.0")])
 def test_draft_layers_and_kv_scales_are_left_out(copy, name, draft):
-    edit(copy_ := copy(name) / "config.json", num_nextn_predict_layers=1)
-    with altered(copy_.parent) as tensors:
+    edit((folder := copy(name)) / "config.json", num_nextn_predict_layers=1)
+    with altered(folder) as tensors:
         for key in [key for key in tensors if "layers.2." in key]:
             tensors[key.replace("layers.2", draft)] = tensors[key]
         tensors[f"model.{draft}.embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
         tensors[f"{ATTENTION}.k_proj.k_scale"] = np.ones((), np.float32)
-    assert_equals_transformers(loaded(name, copy_.parent), name)
+    assert_equals_transformers(loaded(name, folder), name)
+
+
+def test_a_head_in_nvfp4(copy):
+    with altered(folder := copy(name := "qwen3_moe_modelopt")) as tensors:
+        q = quantize(tensors["lm_head.weight"].astype("f"))
+        tensors["lm_head.weight"], tensors["lm_head.weight_scale"] = q.codes, q.scales
+        tensors["lm_head.weight_scale_2"] = np.float32(q.global_scale)
+    np.testing.assert_allclose(loaded(name, folder).lm_head.weight.numpy(), q.decode(), 1e-6)
 
 
 def test_a_stored_head_is_not_tied(copy):
@@ -299,6 +308,7 @@ def test_a_config_that_does_not_fit_is_refused(copy, changes, message):
         ("model.norm.weight", np.inf, "norm.weight holds NaN or infinity"),
         (f"{ATTENTION}.v_proj.weight", 1e5, r"reaches 9.98e\+04, which float16 cannot hold"),
         (f"{ATTENTION}.o_proj.pre_quant_scale", 1, "pre_quant_scale, for which"),
+        (f"{ATTENTION}.o_proj.weight_scale_inv", 1, "weight_scale_inv, for which"),
         ("lm_head.bias", 1, "lm_head.bias, for which"),
         ("other.embed_tokens.weight", 1, "has both model.embed_tokens.weight and other"),
     ],

@@ -1,7 +1,7 @@
 """Fills a model's parameters outside its MoE blocks. Quantized matrices are decoded."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from paddle_moe_ops.checkpoint.shards import FLOATS, largest_magnitude
 from paddle_moe_ops.functional._inplace import Write, empty_like, overwrite, upload
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_LAYER = re.compile(r"layers\.(\d{1,9})\.(mlp\.)?")
+_LAYER = re.compile(r"layers\.(\d{1,9})\.")
 # ERNIE's draft layers, the scales of a quantized KV cache, and old files' table of frequencies.
 _UNUSED = re.compile(r"mtp.*|.*\.self_attn\.(.*\.)?([qkv]_scale|inv_freq)", re.DOTALL)
 _BAND = 1 << 22  # elements of a vocabulary's table that are in flight at a time
@@ -41,10 +41,10 @@ class DenseLoader:
             )
         self._prefix, self.head = embedding.removesuffix(_EMBEDDING), self._find(_HEAD)
 
-    def fill(self, model: Layer, moe_layers: Collection[int]) -> None:
-        """`model` must have no parameters in the MLPs of `moe_layers`."""
+    def fill(self, model: Layer, in_blocks: Iterable[str]) -> None:
+        """`in_blocks` names the tensors of the MoE blocks, which `model` must not have yet."""
         parameters = list(parameters_of(model))
-        self._require_same_tensors(parameters, len(model.model.layers), moe_layers)
+        self._require_same_tensors(parameters, len(model.model.layers), in_blocks)
         for parameter in parameters:
             self._value(parameter)._share_underline_tensor_to(parameter.tensor)
             self._shards.close()  # pages of a mapped file count as the process's memory
@@ -66,28 +66,32 @@ class DenseLoader:
         return self._prefix + name.removeprefix("model.") if name.startswith("model.") else name
 
     def _require_same_tensors(
-        self, parameters: list[Parameter], layers: int, moe_layers: Collection[int]
+        self, parameters: list[Parameter], layers: int, in_blocks: Iterable[str]
     ) -> None:
         """A tensor that the model has no place for, such as a bias, would be silently lost."""
-        source, known = self._checkpoint.folder.name, set()
+        source, known = self._checkpoint.folder.name, set(in_blocks)
         for name in (self._in_files(name) for p in parameters for name in p.rows):
-            names = Names(name)
-            if not names.is_in(self._shards):
+            if not Names(name).is_in(self._shards):
                 raise CheckpointError(f"{name} is missing from {source}")
-            known |= {*names.all(), names.short_scale, f"{name}_scale_inv"}
+            known |= self._tensors_of(name)
         head = (self.head or _HEAD).removesuffix("weight")
+        drafts = range(layers, layers + self._draft_layers())
         for name in self._shards:
             if name in known or not name.startswith((self._prefix, head)):
                 continue
             own = name.removeprefix(self._prefix)
-            if layer := _LAYER.match(own):
-                is_draft = layers <= int(layer[1]) < layers + self._draft_layers()
-                if is_draft or (layer[2] and int(layer[1]) in moe_layers):
-                    continue
-            if not _UNUSED.fullmatch(own):
+            layer = _LAYER.match(own)
+            if not (_UNUSED.fullmatch(own) or (layer and int(layer[1]) in drafts)):
                 raise CheckpointError(
                     f"{source} has {name}, for which the model of its config.json has no place"
                 )
+
+    def _tensors_of(self, weight: str) -> set[str]:
+        """All that may stand for it. Activations are not rounded, so their scales go unused."""
+        names = Names(weight)
+        if names.is_float(self._shards):
+            return {weight, names.input_multiplier, names.input_divisor}
+        return {*names.all(), names.short_scale, f"{weight}_scale_inv"}
 
     def _draft_layers(self) -> int:
         """How many follow the last layer. transformers 5 gave the setting another name."""
