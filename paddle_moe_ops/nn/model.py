@@ -60,7 +60,7 @@ def load_model(
     generation = folder.read_json(file) if folder.find(file) else {}
     model.generation_config = models.generation_config(generation)
 
-    # All names are checked before the first expert is read, which may be an hour before the last.
+    # All names are checked before the first expert is read, so that a bad file fails at once.
     in_blocks, shared_widths = [], {}
     for layer in moe_layers:
         reader = MoEReader(checkpoint, layer)
