@@ -172,6 +172,24 @@ def test_other_layouts(device, tmp_path, name, layout, prefix):
     assert floats(embeddings.weight)[0].tolist() == stored["model.embed_tokens.weight"][0].tolist()
 
 
+def test_the_head_under_a_prefix_and_beside_a_drafts(cpu, tmp_path):
+    head = whole_model(SPLIT, tmp_path)["lm_head.weight"]
+    with altered(tmp_path) as tensors:
+        rename(tensors, "^", "language_model.")
+        tensors["mtp.lm_head.weight"] = np.zeros_like(head)
+    np.testing.assert_array_equal(floats(worker.load(tmp_path).lm_head.linear.weight), head.T)
+
+
+def test_paddles_format_under_pytorchs_prefix_is_left_to_fastdeploy(cpu, tmp_path):
+    whole_model("ernie4_5_moe_bf16", tmp_path)
+    as_paddle_format(tmp_path)
+    with altered(tmp_path) as tensors:
+        rename(tensors, r"^ernie\.", "model.")
+    worker.configure(tmp_path, "nvfp4")
+    held = dict(load_weight_utils.get_weight_iterator(str(tmp_path)))
+    assert {n: tuple(t.shape) for n, t in held.items()} == {n: t.shape for n, t in tensors.items()}
+
+
 def test_stacks_under_expert_parallelism(device, tmp_path):
     whole_model(SPLIT, tmp_path, num_max_dispatch_tokens_per_rank=64)
     with altered(tmp_path) as tensors:

@@ -30,7 +30,6 @@ Arrays = Iterator[tuple[str, NDArray[Any]]]
 
 _BIAS = "e_score_correction_bias"
 _BLOCK = re.compile(rf"^(model\.layers\.\d+)\.(?:{'|'.join(BLOCK_NAMES)})\.")
-_HEAD = re.compile(r"^.*\.(?=lm_head\.)")
 
 
 class Restatement:
@@ -46,12 +45,10 @@ class Restatement:
         layers = checkpoint.moe_layers()
         self._config = language_model(checkpoint.config)
         self.readers = {layer: MoEReader(checkpoint, layer) for layer in layers}
-        prefixes = "|".join({re.escape(checkpoint._moe_block(layer).prefix) for layer in layers})
-        self._layers = re.compile(rf"^(?:{prefixes})(?=\d)")
-        roots = (checkpoint._moe_block(layer).prefix.removesuffix("layers.") for layer in layers)
-        self._ends = re.compile(
-            rf"^(?:{'|'.join(map(re.escape, set(roots)))})(embed_tokens|norm)\."
-        )
+        prefixes = {checkpoint._moe_block(layer).prefix for layer in layers}
+        self._roots = {prefix.removesuffix("layers.") for prefix in prefixes}
+        self._layers = re.compile(rf"^(?:{_any_of(prefixes)})(?=\d)")
+        self._ends = re.compile(rf"^(?:{_any_of(self._roots)})(embed_tokens|norm)\.")
         self.restated = [layer for layer in layers if not self._is_plain(layer)]
         self.replaced = {name for layer in self.restated for name in self.readers[layer].tensors}
         for layer in self.restated:
@@ -61,7 +58,10 @@ class Restatement:
     def rename(self, name: str) -> str:
         """With FastDeploy's prefix, and its name for a block."""
         name = self._ends.sub(r"model.\1.", self._layers.sub("model.layers.", name))
-        return _BLOCK.sub(r"\1.mlp.", _HEAD.sub("", name))
+        owner, is_head, _ = name.partition("lm_head.")
+        if is_head and any(root.startswith(owner) for root in self._roots):  # not a draft's head
+            return name.removeprefix(owner)
+        return _BLOCK.sub(r"\1.mlp.", name)
 
     def is_pulled(self, layer: int) -> bool:
         """Whether the plugin reads the routed experts itself. If not, they arrive as floats."""
@@ -133,40 +133,26 @@ class Restatement:
 
     def _is_plain(self, layer: int) -> bool:
         reader, block = self.readers[layer], f"model.layers.{layer}.mlp."
-        layout = reader.layout
+        layout, family = reader.layout, reader.family
 
-        def is_at(location: Location, name: str) -> bool:
-            is_alone = location.parts == 1 and not location.transposed
-            return is_alone and self.rename(location.weight) == block + name
+        def is_at(at: Location, name: str, transposed: bool = False) -> bool:
+            is_alone = at.parts == 1 and at.transposed == transposed
+            return is_alone and self.rename(at.weight) == block + name
 
-        checks = [
-            not self._is_resized(layer),
-            *(
-                is_at(at, f"shared_experts.{PROJECTIONS[r]}.weight")
-                for r, at in layout.shared.items()
-            ),
-        ]
+        checks = [not self._is_resized(layer)]
         for part, name in zip(reader.with_images(), _routers(reader), strict=False):
-            router = part.layout.router
-            checks.append(
-                is_at(router._replace(transposed=router.transposed != bool(reader.images)), name)
-            )
-        if bias := reader.family.correction_bias:
-            checks.append(
-                self.rename(layout.correction_bias(bias)) == block + _correction_bias(reader)
-            )
-        if reader.family.expert_biases:  # gpt-oss, whose experts the plugin reads in any case
+            checks.append(is_at(part.layout.router, name, transposed=family.image_experts))
+        if family.correction_bias:
+            stored = layout.correction_bias(family.correction_bias)
+            checks.append(self.rename(stored) == block + _correction_bias(reader))
+        for role, at in layout.shared.items():
+            checks.append(is_at(at, f"shared_experts.{PROJECTIONS[role]}.weight"))
+        if family.expert_biases:  # gpt-oss, whose experts the plugin reads in any case
             stack = self.rename(layout.expert(0, "up").weight)
             return all(checks) and stack == f"{block}experts.gate_up_proj"
-        experts = (
-            is_at(layout.expert(0, r), f"experts.0.{PROJECTIONS[r]}.weight")
-            for r in reader.family.projections
-        )
-        return (
-            all(checks)
-            and all(experts)
-            and not (reader.checkpoint.format.allows_mxfp4 and reader.has_mxfp4())
-        )
+        for role in family.projections:
+            checks.append(is_at(layout.expert(0, role), f"experts.0.{PROJECTIONS[role]}.weight"))
+        return all(checks) and not (reader.checkpoint.format.allows_mxfp4 and reader.has_mxfp4())
 
     def _require_room(self, layer: int) -> None:
         reader = self.readers[layer]
@@ -182,6 +168,10 @@ class Restatement:
                 f"the experts of {reader.block} are {c.intermediate_size} wide, but FastDeploy "
                 f"makes the shared ones of every layer for the model's {width}"
             )
+
+
+def _any_of(names: set[str]) -> str:
+    return "|".join(map(re.escape, names))
 
 
 def _routers(reader: MoEReader) -> list[str]:

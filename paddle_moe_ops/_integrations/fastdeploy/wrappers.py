@@ -43,7 +43,8 @@ def _read_model_config(original: Function, self: Any) -> None:
         require_downloaded(self.model)
     else:
         return
-    _served.add(str(self.model))
+    if self.model_format == "torch":  # in Paddle's format, FastDeploy expects `[in, out]`
+        _served.add(str(self.model))
     model_config.translate_transformers_5(self)
     tokenizer.translate_transformers_5(self.model)
 
