@@ -124,7 +124,9 @@ def test_terminal_escapes_are_printed_as_text(command, tmp_path, caplog, place):
 def test_the_work_is_linear_in_the_layers(command, tmp_path, monkeypatch, name, action):
     """Counts calls and parsed bytes, which unlike time do not vary with the machine's load."""
     parsed, loads = [], json.loads
-    monkeypatch.setattr(json, "loads", lambda text: parsed.append(len(text)) or loads(text))
+    monkeypatch.setattr(
+        json, "loads", lambda text, **k: parsed.append(len(text)) or loads(text, **k)
+    )
 
     def work(layers):
         with altered(folder := copy_of(name, tmp_path / str(layers))) as tensors:
