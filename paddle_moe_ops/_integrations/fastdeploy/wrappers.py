@@ -26,6 +26,7 @@ from paddle_moe_ops._integrations.fastdeploy.settings import FROM_CHECKPOINT, ON
 
 _EXECUTOR = "fastdeploy.model_executor"
 _MIX_QUANT = f"{_EXECUTOR}.layers.quantization.mix_quant"
+_restated: set[str] = set()  # of the folders that are served, those whose layouts are restated
 
 
 def _get_quantization_config(config_class: type, original: Function, quantization: str) -> Any:
@@ -35,6 +36,7 @@ def _get_quantization_config(config_class: type, original: Function, quantizatio
 def _read_model_config(original: Function, self: Any) -> None:
     original(self)
     served.discard(str(self.model))
+    _restated.discard(str(self.model))
     restatement_of.cache_clear()
     flag = self.quantization
     flag = flag if isinstance(flag, dict) else {"quantization": flag}
@@ -52,6 +54,8 @@ def _read_model_config(original: Function, self: Any) -> None:
     else:
         return
     served.add(str(self.model))
+    if self.model_format == "torch":  # in Paddle's format, FastDeploy expects `[in, out]`
+        _restated.add(str(self.model))
     model_config.translate_transformers_5(self)
     tokenizer.translate_transformers_5(self.model)
 
@@ -62,7 +66,7 @@ def _get_weight_iterator(original: Function, model_path: str, *args: Any, **kwar
     block = fp8_on_load.block_of(model_path) if model_path in served and not is_nvfp4 else None
     if (is_nvfp4 or block) and (shards := find_shards(model_path)):
         return CheckpointIndex(shards, restatement_of(model_path), block).translate(tensors)
-    return restate(restatement_of(model_path), tensors) if model_path in served else tensors
+    return restate(restatement_of(model_path), tensors) if model_path in _restated else tensors
 
 
 def _is_pre_sliced_weight(original: Function, model_path: str) -> bool:
