@@ -249,6 +249,8 @@ void the_faster_kernel_is_chosen() {
   assert(!decodes(kH100, moe_of(512, 256, 8, 7168, 256)));
   assert(!decodes(kH100, moe_of(96, 128, 4, 6144, 384)));
   assert(decodes(kH100, moe_of(192, 512, 10, 4096, 128)));
+  assert(!decodes(kH200, moe_of(1024, 128, 4, 6144, 384)));
+  assert(!decodes(kH200, moe_of(512, 128, 8, 2048, 96)));
 }
 
 // These follow from the cost model, and were not measured.
@@ -275,13 +277,14 @@ void the_device_chooses_for_a_share_of_a_layer() {
 
 bool takes_gemv(const Gpu& gpu, const MoeParams& p) {
   const Problem problem = first_chunk(p);
-  return gemv_config(problem, 0, gpu) && prefers_gemv(problem, 0, gpu);
+  return gemv_config(problem, 0, gpu) && prefers_gemv(problem, 0, false, gpu);
 }
 
 void the_gemv_kernel_takes_few_tokens_that_share_few_experts() {
   for (const Gpu& gpu : {kH100, kH200, kH20, kA100}) {
     assert(takes_gemv(gpu, moe_of(1, 128, 8, 2048, 768)));
     assert(takes_gemv(gpu, moe_of(1, 256, 8, 7168, 2048)));
+    assert(!takes_gemv(gpu, moe_of(3, 64, 6, 2560, 1536)));
     assert(!takes_gemv(gpu, moe_of(2, 8, 2, 4096, 14336)));
     assert(!takes_gemv(gpu, moe_of(4, 8, 8, 7168, 256)));
     assert(!takes_gemv(gpu, moe_of(5, 128, 2, 256, 64)));

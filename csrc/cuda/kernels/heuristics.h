@@ -128,18 +128,20 @@ class Heuristics {
   CostModel cost_model() const {
     CostModel model{decode_.costs, prefill_.costs,
                     decode_.weight_tile_bytes / kTileMmas / gpu_.bytes_per_clock};
-    model.sorting = p_.routing.tokens ? 3 : 0;
+    model.sorting = p_.routing.tokens ? 3.5f : 0;
     model.chained = p_.num_gemms > 1;
     model.waves = static_cast<float>(tiling(0, prefill_).passes) / gpu_.multiprocessors;
     for (int g = 0; g < p_.num_gemms; ++g) {
-      constexpr float kLeastPassClocks = 1900;
-      const int k_mmas = p_.gemms[g].k_tiles * kTileMmas;
-      const float mmas = static_cast<float>(p_.gemms[g].n_tiles) * k_mmas / gpu_.multiprocessors;
+      constexpr float kLeastPassClocks = 1900, kIdleConsumerCost = 0.5f;
+      const int n_tiles = p_.gemms[g].n_tiles, k_mmas = p_.gemms[g].k_tiles * kTileMmas;
+      const int idle = round_up(n_tiles, decode_.consumers) - n_tiles;
+      const float mmas = static_cast<float>(n_tiles) * k_mmas / gpu_.multiprocessors;
       model.mmas += mmas;
+      model.idling += mmas * (1 + kIdleConsumerCost * idle / n_tiles);
       model.prefill_memory +=
           mmas * max(model.memory, kLeastPassClocks / (prefill_.consumers * k_mmas));
     }
-    model.prefill_memory /= model.mmas;
+    model.idling /= model.mmas, model.prefill_memory /= model.mmas;
     return model;
   }
 

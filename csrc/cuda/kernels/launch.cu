@@ -92,7 +92,8 @@ template <int kRouted>
 bool try_gemv(const Launcher& on, const Problem& problem, const void* workspace,
               const GemvBlock& block = {}) {
   const auto config = gemv_config(problem, block.shared_up.n, on.gpu());
-  if (!config || !prefers_gemv(problem, block.shared_up.n, on.gpu()) || forced_schedule())
+  if (!config || !prefers_gemv(problem, block.shared_up.n, kRouted > 0, on.gpu()) ||
+      forced_schedule())
     return false;
   print_if_asked(kRouted ? "GEMV block" : "GEMV", *config);
   const auto launch =

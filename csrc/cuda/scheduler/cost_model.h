@@ -19,6 +19,7 @@ struct CostModel {
   float prefill_memory;  // the same, or more where a short pass waits for its epilogue
   float mmas;            // for each block, from one token tile
   float waves;           // of the prefill kernel's first GEMM, from one token tile
+  float idling;          // the decode kernel's slowdown, where the last pass leaves consumers idle
   float sorting;         // clocks for each row, which every block of the decode kernel spends
   bool chained;          // there are two GEMMs
 
@@ -35,15 +36,15 @@ struct CostModel {
     const int tiles = ceil_div(large, decode.tile_tokens);
     // Wider tiles have larger fix-ups, and leave a block that has fallen behind less room to catch
     // up.
-    const float overhead = 1 + min(0.004f * mean, 0.1f);
+    const float overhead = 1 + min(0.005f * mean, 0.1f);
     // Over many groups, equal ranges get less of the bandwidth than dynamic work tiles do.
-    const float slowdown = 1 + 0.03f * min(groups / 128.f, 1.f);
+    const float slowdown = 1 + 0.02f * min(groups / 128.f, 1.f);
     return overhead * mmas * groups *
-           max<float>(slowdown * memory, tiles * decode.of_stage(mean, tiles));
+           max(slowdown * memory, idling * tiles * decode.of_stage(mean, tiles));
   }
 
   MOE_INLINE float prefill_clocks(int groups, int mean) const {
-    constexpr float kLaunches = 12000;  // the planner, the uneven end and the finalize
+    constexpr float kLaunches = 11000;  // the planner, the uneven end and the finalize
     const int tiles = ceil_div(mean, prefill.tile_tokens);
     // Work tiles run in waves. A second GEMM fills the last wave of the first.
     const float busy = waves * groups * tiles,

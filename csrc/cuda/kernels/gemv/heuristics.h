@@ -60,9 +60,10 @@ inline std::optional<GemvConfig> gemv_config(const Problem& p, int shared_width,
   return c;
 }
 
-// Whether it is faster than the decode kernel. Here each token reads its own weights.
-inline bool prefers_gemv(const Problem& p, int shared_width, const Gpu& gpu) {
-  constexpr float kSavedClocks = 7000;
+// Whether it is faster than the decode kernel. Here each token reads its own weights. With the
+// router in the same launch it saves more.
+inline bool prefers_gemv(const Problem& p, int shared_width, bool with_router, const Gpu& gpu) {
+  const float saved_clocks = with_router ? 7000 : 4400;
   const Routes& r = p.routing.routes;
   const int tokens = p.routing.tokens;
   const float missed = powf(max(1 - static_cast<float>(r.top_k) / r.routed, 0.f), tokens);
@@ -71,7 +72,7 @@ inline bool prefers_gemv(const Problem& p, int shared_width, const Gpu& gpu) {
       p.gemms[0].n_tiles * p.gemms[0].k_tiles + p.gemms[1].n_tiles * p.gemms[1].k_tiles;
   const float shared_bytes = 3.f * shared_width * p.gemms[0].in_pitch;
   return repeats * tiles * sizeof(packed::Tile) + (tokens - 1) * shared_bytes <=
-         kSavedClocks * gpu.bytes_per_clock * gpu.multiprocessors;
+         saved_clocks * gpu.bytes_per_clock * gpu.multiprocessors;
 }
 
 }  // namespace moe::cuda
