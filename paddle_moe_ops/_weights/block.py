@@ -78,7 +78,8 @@ def submodules_of(c: MoEConfig, sharding: Sharding, w4a4: bool) -> BlockSubmodul
 
     vectors = {"bias": c.router_bias, "e_score_correction_bias": c.correction_bias}
     vectors[EXPERT_SCALES] = c.expert_scales
-    router = Router("gate.", c.num_experts, hidden, tuple(filter(vectors.get, vectors)))
+    table = (c.hash_vocab_size, c.top_k) if c.hash_vocab_size else None
+    router = Router("gate.", c.num_experts, hidden, tuple(filter(vectors.get, vectors)), table)
     gate = Router("shared_expert_gate.", 1, hidden) if c.shared_gate else None
     if shared and shared.quantized and not gate:
         gate = ZeroRouter("shared_expert_gate.", 1, hidden)

@@ -19,7 +19,7 @@ from paddle_moe_ops._weights.entries import (
 from paddle_moe_ops._weights.float_block import FloatBlock
 from paddle_moe_ops._weights.sharding import Sharding
 from paddle_moe_ops._weights.store import WeightStore
-from paddle_moe_ops._weights.submodules import EXPERT_SCALES, Experts, Linear
+from paddle_moe_ops._weights.submodules import EXPERT_SCALES, HASH_TABLE, Experts, Linear
 from paddle_moe_ops.checkpoint import CheckpointError
 from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.load import float_stack_of, floats_of, quantized, stack_of
@@ -77,6 +77,7 @@ class BlockLoader:
             BIAS: self._source.router_bias(),
             "e_score_correction_bias": self._source.correction_bias(),
             EXPERT_SCALES: self._source.expert_scales(),
+            HASH_TABLE: self._source.hash_table(),
         }
         return {name: array for name, array in entries.items() if array is not None}
 

@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle_moe_ops._arrays import BFLOAT16, FLOAT_TYPES, from_paddle
 from paddle_moe_ops._format import BLOCK_SIZE, is_usable_scale
 from paddle_moe_ops.checkpoint.matrices import Matrices
-from paddle_moe_ops.checkpoint.shards import largest_magnitude
+from paddle_moe_ops.checkpoint.shards import largest_magnitude, require_indices
 from paddle_moe_ops.functional._arguments import dtype_name
 from paddle_moe_ops.functional.experts import usable_input_scales
 
@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     dtype: type[np.generic] | None  # None for bfloat16, float16 or float32, whichever is loaded
     default: int = 0  # each element's value while the entry is missing
     matrix: str = "the weight"  # what messages call the matrix that it belongs to
+    experts: int = 0  # if its values are experts' ids, how many there are
 
     def blank(self) -> NDArray[Any]:
         make = np.ones if self.default else np.zeros  # zeros take no memory until written
@@ -46,6 +47,8 @@ class Entry(NamedTuple):
             largest_magnitude(key, array)
         elif array.dtype != self.dtype:
             raise TypeError(f"{key} must be {np.dtype(self.dtype)}, but is {array.dtype}")
+        elif self.experts:
+            require_indices(key, array, self.experts)
         elif key.endswith(INPUT_SCALE):
             if array.ndim == 0 and not is_usable_scale(array):
                 raise ValueError(f"{key} must be a positive, normal number, but is {array}")

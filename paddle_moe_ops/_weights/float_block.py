@@ -81,6 +81,7 @@ class FloatBlock:
             "expert_scales": False,
             "num_image_experts": 0,
             "image_intermediate_size": None,
+            "hash_vocab_size": None,
         }
 
     def router(self) -> NDArray[Any]:
@@ -99,6 +100,9 @@ class FloatBlock:
         return None
 
     def expert_scales(self) -> None:
+        return None
+
+    def hash_table(self) -> None:
         return None
 
     def biases(self, role: Role) -> None:

@@ -33,6 +33,7 @@ from paddle_moe_ops.functional.route import TopK, run_router
 from paddle_moe_ops.functional.unquantized import FloatExperts, float_linear, float_moe
 
 EXPERT_SCALES = "per_expert_scale"  # a vector of a router
+HASH_TABLE = "tid2eid"
 
 Tensors = dict[str, Tensor]  # by key
 Read = Callable[[str], NDArray[Any]]  # an entry's value, by key
@@ -94,10 +95,15 @@ class Router(NamedTuple):
     outputs: int
     hidden: int
     vectors: tuple[str, ...] = ()
+    table_shape: tuple[int, int] | None = None  # of a hash layer's
 
     def entries(self) -> dict[str, Entry]:
         vectors = {self.prefix + name: Entry((self.outputs,), np.float32) for name in self.vectors}
-        return matrix_entries(self.prefix, (self.outputs, self.hidden), False) | vectors
+        entries = matrix_entries(self.prefix, (self.outputs, self.hidden), False) | vectors
+        if self.table_shape:
+            table = Entry(self.table_shape, np.int32, experts=self.outputs)
+            entries[self.prefix + HASH_TABLE] = table
+        return entries
 
     def pack(self, tensors: Tensors, place: Any) -> Tensors:
         return {key.removeprefix(self.prefix): tensor for key, tensor in tensors.items()}
@@ -115,6 +121,19 @@ class Router(NamedTuple):
         self, weights: Tensors, x: Tensor, top: TopK, batch_invariant: bool
     ) -> tuple[Tensor, Tensor]:
         return run_router(x, *self.operands(weights), top, batch_invariant=batch_invariant)
+
+    def run_hashed(
+        self, weights: Tensors, x: Tensor, token_ids: Tensor, top: TopK, batch_invariant: bool
+    ) -> tuple[Tensor, Tensor]:
+        matrix, bias, _ = self.operands(weights)
+        return F.moe_hash_route(
+            F.router_logits(x, matrix, bias, batch_invariant=batch_invariant),
+            token_ids,
+            weights[HASH_TABLE],
+            scoring=top.scoring,
+            renormalize=top.renormalize,
+            routed_scaling_factor=top.routed_scaling_factor,
+        )
 
     def operands(self, weights: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The matrix, its bias and the correction bias."""

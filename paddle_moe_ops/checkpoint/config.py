@@ -75,12 +75,17 @@ def architecture_of(
     given = {k: v for k, v in given.items() if not (k in keys and isinstance(v, list | dict))}
     given = overridden(given, settings | ({EXPERT_COUNT[0]: num_experts} if num_experts else {}))
     try:
-        return _architecture(model_type, family, given)
+        architecture = _architecture(model_type, family, given)
     except CheckpointError as error:
         if not places:
             raise
         listed = ", ".join(places.values())
         raise CheckpointError(f"{error} (layer {layer} takes {listed})") from error
+    if not (family.hash_table and _is_hash_layer(language_model(config), layer)):
+        return architecture
+    vocabulary = _value(given, int, "vocab_size")
+    moe = replace(architecture.moe, correction_bias=False, hash_vocab_size=vocabulary)
+    return architecture._replace(moe=moe)
 
 
 def _architecture(model_type: str, family: Family, given: dict[str, Any]) -> Architecture:
@@ -156,9 +161,8 @@ def _split_off_images(config: dict[str, Any]) -> dict[str, Any]:
     return images
 
 
-def is_hash_layer(config: dict[str, Any], layer: int) -> bool:
+def _is_hash_layer(given: dict[str, Any], layer: int) -> bool:
     """In a family that has such layers: whether this one chooses experts by the token's id."""
-    given = language_model(config)
     if isinstance(kinds := given.get("mlp_layer_types"), list):
         return kinds[layer : layer + 1] == ["hash_moe"]
     return layer < _value(given | {"default": _HASH_LAYERS}, int, "num_hash_layers", "default")

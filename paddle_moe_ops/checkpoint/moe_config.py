@@ -31,6 +31,7 @@ class MoEConfig:
     expert_scales: bool = False
     num_image_experts: int = 0
     image_intermediate_size: int | None = None
+    hash_vocab_size: int | None = None
     # These two are set from a layer's tensors, as config.json does not say.
     unquantized: tuple[str, ...] = ()
     row_scales: bool = False

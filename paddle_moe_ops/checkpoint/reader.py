@@ -13,12 +13,7 @@ from paddle_moe_ops._arrays import BFLOAT16
 from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.checkpoint import codec, fp8, mxfp4
 from paddle_moe_ops.checkpoint.checkpoint import Checkpoint
-from paddle_moe_ops.checkpoint.config import (
-    LATENT_MODULES,
-    Architecture,
-    architecture_of,
-    is_hash_layer,
-)
+from paddle_moe_ops.checkpoint.config import LATENT_MODULES, Architecture, architecture_of
 from paddle_moe_ops.checkpoint.errors import CheckpointError, two_readings
 from paddle_moe_ops.checkpoint.families import FAMILIES, Role
 from paddle_moe_ops.checkpoint.layout import Layout, count_routed
@@ -34,7 +29,7 @@ from paddle_moe_ops.checkpoint.matrices import (
 )
 from paddle_moe_ops.checkpoint.moe_config import MoEConfig
 from paddle_moe_ops.checkpoint.names import Location, Names
-from paddle_moe_ops.checkpoint.shards import largest_magnitude
+from paddle_moe_ops.checkpoint.shards import largest_magnitude, require_indices
 
 _OTHER_SCHEMES = {
     "pre_quant_scale": "AWQ (NVFP4_AWQ or NVFP4_SVD)",
@@ -83,11 +78,10 @@ class MoEReader:
         checkpoint.format.require_nvfp4(self.block)
         architecture = _architecture_of(checkpoint, int(layer))
         model_type, self.family, self.config, _ = architecture
-        table = self.family.hash_table
-        if table and (table in block.tensors or is_hash_layer(checkpoint.config, int(layer))):
+        if self.config.hash_vocab_size and self.family.hash_table not in block.tensors:
             raise CheckpointError(
-                f"{self.block} is a hash layer, whose experts {table} chooses by token_ids: "
-                "hash layers are not supported"
+                f"config.json makes {self.block} a hash layer, but it has no "
+                f"{self.family.hash_table}: see num_hash_layers or mlp_layer_types"
             )
         self.kept = range(self.config.num_experts)
         self.layout = Layout(self._shards, block, architecture)
@@ -143,12 +137,22 @@ class MoEReader:
         """`[E]`."""
         return self._vector(self.family.expert_scales, self.config.num_experts)
 
+    def hash_table(self) -> NDArray[np.int32] | None:
+        """`[V, k]`: the experts of each token id."""
+        if not (vocabulary := self.config.hash_vocab_size):
+            return None
+        name = f"{self.block}.{self.family.hash_table}"
+        table = self._shards.read(name, ("I64", "I32", "I16"), (vocabulary, self.config.top_k))
+        require_indices(name, table, self.config.num_experts)
+        return table.astype(np.int32)
+
     def small_tensors(self) -> list[NDArray[Any]]:
         """All but the experts' matrices."""
         routing = (self.router(), self.router_bias(), self.correction_bias(), self.shared_gate())
         others = (
             self.input_norm(),
             self.expert_scales(),
+            self.hash_table(),
             *map(self.biases, self.family.projections),
         )
         return [array for array in (*routing, *others) if array is not None]
@@ -347,8 +351,9 @@ class MoEReader:
                 yield from (
                     (*names.all(), *own) if is_fp8 else (n for n in names.all() if n not in own)
                 )
-        vectors = (family.input_norm, family.router_scale, family.expert_scales)
-        yield from (f"{self.block}.{name}" for name in vectors if name)
+        table = family.hash_table if self.config.hash_vocab_size else None
+        small = (family.input_norm, family.router_scale, family.expert_scales, table)
+        yield from (f"{self.block}.{name}" for name in small if name)
         yield from filter(None, [layout.router_bias()])
         bias = layout.correction_bias(self._own_bias) if self._own_bias else ""
         # config.json may turn the correction bias off, and leave its zeros in the files.

@@ -59,6 +59,14 @@ class Entry(NamedTuple):
         return np.reshape(self.data.view(_DTYPES[self.dtype]), self.shape)
 
 
+def require_indices(name: str, indices: NDArray[Any], experts: int) -> None:
+    if len(bad := np.argwhere((indices < 0) | (indices >= experts))):
+        raise CheckpointError(
+            f"{name} names expert {indices[tuple(bad[0])]} at {bad[0].tolist()}, "
+            f"but there are {experts}"
+        )
+
+
 def largest_magnitude(name: str, floats: NDArray[Any]) -> np.float32:
     """Refuses NaN and infinity."""
     assert floats.dtype in FLOAT_TYPES, floats.dtype

@@ -59,6 +59,8 @@ class NVFP4MoE(PackedLayer):
         expert_scales: whether each expert has a factor for its routing weight.
         num_image_experts: routed experts for image tokens, with a router of their own. They are
             the sublayer `image`, and are `image_intermediate_size` wide.
+        hash_vocab_size: if given, a table of this many rows names each token id's experts, and the
+            router only weighs them.
         unquantized: the modules whose weights are floats, of "experts", "shared_experts",
             "image_experts", "fc1_latent_proj" and "fc2_latent_proj".
         row_scales: whether the NVFP4 matrices have a global scale for each row, as MXFP4 needs.
@@ -107,6 +109,7 @@ class NVFP4MoE(PackedLayer):
         expert_scales: bool = False,
         num_image_experts: int = 0,
         image_intermediate_size: int | None = None,
+        hash_vocab_size: int | None = None,
         unquantized: Collection[str] = (),
         row_scales: bool = False,
         precision: str = "w4a16",
@@ -148,6 +151,7 @@ class NVFP4MoE(PackedLayer):
             expert_scales=bool(expert_scales),
             num_image_experts=num_image_experts,
             image_intermediate_size=image_intermediate_size,
+            hash_vocab_size=hash_vocab_size,
             unquantized=tuple(unquantized),
             row_scales=bool(row_scales),
         )
@@ -264,23 +268,35 @@ class NVFP4MoE(PackedLayer):
         experts: F.PackedExperts | FloatExperts = self._store.weights()["experts"]
         return experts
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, token_ids: "Tensor | None" = None) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of each token's routed experts."""
         weights = self._store.weights()["router"]
+        if self.config.hash_vocab_size:
+            if token_ids is None:
+                raise TypeError("a hash layer chooses its experts by token_ids, but got none")
+            top = self._top_k()
+            return self._block.router.run_hashed(weights, x, token_ids, top, self.batch_invariant)
         arguments = weights, x, self._top_k(), self.batch_invariant
         if is_composed(self.config):
             return composed_route(self.config, self._block.router, *arguments)
         return self._block.router.run(*arguments)
 
     def forward(
-        self, x: Tensor, decode_capacity: int | None = None, token_type_ids: "Tensor | None" = None
+        self,
+        x: Tensor,
+        decode_capacity: int | None = None,
+        token_type_ids: "Tensor | None" = None,
+        token_ids: "Tensor | None" = None,
     ) -> Tensor:
         """With `ep_group`, a capacity chooses `ExpertParallel.decode` over `prefill`.
 
         With image experts, `token_type_ids` `[...]` is 0 for text. Without it, all tokens are text.
+        A hash layer needs `token_ids` `[...]`. Others ignore them, so all layers are called alike.
         """
         if token_type_ids is not None:
             return self._run_text_and_images(x, decode_capacity, token_type_ids)
+        if self.config.hash_vocab_size:
+            return self._run_routed(x, *self.route(x, token_ids), decode_capacity)
         if can_run_block(x) and self._is_one_operator():
             return self._all_reduce(self._run_block(self._store.weights(), x))
         return self._run_routed(x, *self.route(x), decode_capacity)
@@ -322,6 +338,7 @@ class NVFP4MoE(PackedLayer):
         unusual = {
             "latent_size": c.latent_size,
             "input_norm_eps": c.input_norm_eps,
+            "hash_vocab_size": c.hash_vocab_size,
             "unquantized": c.unquantized,
             "row_scales": c.row_scales,
             "batch_invariant": self.batch_invariant,
@@ -445,6 +462,13 @@ def _require_consistent(c: MoEConfig) -> None:
         raise ValueError(f"input_norm_eps must be positive, but is {c.input_norm_eps}")
     if c.image_intermediate_size is not None and not c.num_image_experts:
         raise ValueError("image_intermediate_size needs image experts, but num_image_experts is 0")
+    if c.hash_vocab_size is not None:
+        if (size := as_int("hash_vocab_size", c.hash_vocab_size)) <= 0:
+            raise ValueError(f"hash_vocab_size must be positive, but is {size}")
+        if c.correction_bias or c.n_group > 1 or c.num_image_experts or is_composed(c):
+            raise ValueError(
+                "a hash layer takes no correction bias, groups, norm, scales or image experts"
+            )
     modules = ["experts"] + ["shared_experts"] * bool(c.num_shared_experts)
     modules += ["image_experts"] * bool(c.num_image_experts)
     modules += LATENT_MODULES if c.latent_size else ()

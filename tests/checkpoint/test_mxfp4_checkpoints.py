@@ -115,9 +115,9 @@ def test_a_wrong_tensor_is_named(cpu, tmp_path, name, key, value, message):
         (GPT_OSS, {"hidden_size": 112}, "is MXFP4, which needs a multiple of 32 inputs"),
         (V4, {"expert_dtype": "fp8"}, "w1.scale, which config.json does not account for"),
         (V4, {"norm_topk_prob": False}, "norm_topk_prob = False, but"),
-        (V4, {"mlp_layer_types": ["hash_moe"]}, "layers.0.ffn is a hash layer"),
-        (V4, {"mlp_layer_types": None, "num_hash_layers": 1}, "layers.0.ffn is a hash layer"),
-        (V4, {"mlp_layer_types": None, "num_hash_layers": None}, "layers.0.ffn is a hash layer"),
+        (V4, {"mlp_layer_types": ["hash_moe"]}, "layers.0.ffn a hash layer"),
+        (V4, {"mlp_layer_types": None, "num_hash_layers": 1}, "layers.0.ffn a hash layer"),
+        (V4, {"mlp_layer_types": None, "num_hash_layers": None}, "layers.0.ffn a hash layer"),
     ],
 )
 def test_a_config_that_is_refused(cpu, tmp_path, name, changes, message):
@@ -126,20 +126,11 @@ def test_a_config_that_is_refused(cpu, tmp_path, name, changes, message):
         load(folder, name)
 
 
-def test_the_layers_after_a_hash_layer_load(cpu, tmp_path):
-    with altered(folder := copy_of(V4, tmp_path)) as tensors:
-        tensors |= {key.replace("layers.0", "layers.1"): value for key, value in tensors.items()}
-        del tensors["layers.0.ffn.gate.bias"]
-        tensors["layers.0.ffn.gate.tid2eid"] = np.tile([0, 1, 2], (64, 1))
-    # As published, but with the clamp left to its default.
-    edit(folder / "config.json", mlp_layer_types=None, num_hash_layers=1)
-    text = (folder / "config.json").read_text()
+def test_the_clamp_has_a_default(cpu, tmp_path):
+    text = ((folder := copy_of(V4, tmp_path)) / "config.json").read_text()
     (folder / "config.json").write_text(text.replace("swiglu_limit", "unread"))
-    with pytest.raises(CheckpointError, match=r"gate\.tid2eid chooses by token_ids"):
-        NVFP4MoE.from_pretrained(folder, 0)
     expected = expected_of(V4)[1]
-    out = NVFP4MoE.from_pretrained(folder, 1)(tensor(expected["x"]))
-    assert_close(out, expected["out"], "float32")
+    assert_close(load(folder, V4)(tensor(expected["x"])), expected["out"], "float32")
 
 
 def test_mixed_precision_that_only_its_layers_declare(cpu, tmp_path):

@@ -351,6 +351,8 @@ def save_random_model(case, folder):
 
 def random_like(case, name, tensor):
     """Values at which no term is negligible and the router's scores do not saturate."""
+    if name.endswith("tid2eid"):  # a row may name an expert twice
+        return torch.randint(FAMILIES[case.model_type]["n_routed_experts"], tensor.shape)
     noise = torch.randn(tensor.shape)
     if name.endswith(("correction_bias", "router.bias")):
         steps = torch.linspace(-case.bias_limit, case.bias_limit, tensor.numel())

@@ -164,9 +164,22 @@ CASES = [
     (Case("deepseek_v4", "modelopt", x_std=8.0), export_v4_modelopt, None),
     (Case("deepseek_v4", "ct", x_std=8.0), export_v4_ct, None),
 ]
+# Its block takes token ids, so it stands apart from the folders that every test calls alike.
+HASH_LAYER = (
+    Case("deepseek_v4", "mxfp4", {"hidden_size": 256, "num_hash_layers": 1}, x_std=6.0),
+    export_v4,
+    transformers.FineGrainedFP8Config(dequantize=True),
+)
 
 
-def make(case, export, decoding, folder, source):
+def hashed_values(case, model):
+    (block,) = base.moe_blocks(model).values()
+    x = (case.x_std * torch.randn(1, base.TOKENS, base.HIDDEN)).bfloat16().float()
+    token_ids = torch.randint(model.config.vocab_size, x.shape[:2])
+    return {"x": x.numpy(), "token_ids": token_ids.numpy(), "out": block(x, token_ids).numpy()}
+
+
+def make(case, export, decoding, folder, source, expected_values=base.expected_values):
     torch.manual_seed(zlib.crc32(case.name.encode()))
     base.HIDDEN = case.settings.get("hidden_size", base.COMMON["hidden_size"])
     base.save_random_model(case, source)
@@ -192,7 +205,7 @@ def make(case, export, decoding, folder, source):
     )
     if any(report.values()):
         raise RuntimeError(f"transformers did not load all of {case.name}: {report}")
-    np.savez(folder / "expected.npz", **base.expected_values(case, model.float().eval()))
+    np.savez(folder / "expected.npz", **expected_values(case, model.float().eval()))
 
 
 def main():
@@ -202,6 +215,8 @@ def main():
         with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
             make(case, export, decoding, folder, Path(scratch))
         print(f"made {case.name}")
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        make(*HASH_LAYER, Path(__file__).parent / "hash_layer", Path(scratch), hashed_values)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ DTYPES = {
     "F64": np.float64,
     "U8": np.uint8,
     "I8": np.int8,
+    "I32": np.int32,
     "I64": np.int64,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,

@@ -70,7 +70,7 @@ def of_checkpoint(layer: Any) -> Routing | None:
         found = f"hidden_act {moe.activation!r}" if moe.limit is None else "a swiglu_limit"
         raise CheckpointError(f"config.json has {found}, but FastDeploy runs plain SwiGLU")
     lacking = ("groups_by_best", "input_norm_eps", "expert_scales", "shared_gate", "weigh_inputs")
-    for trait in (trait for trait in lacking if getattr(moe, trait)):
+    for trait in (trait for trait in (*lacking, "hash_vocab_size") if getattr(moe, trait)):
         raise CheckpointError(f"{title_of(layer)} needs {trait}, which FastDeploy's blocks lack")
     routing = Routing(*(getattr(moe, field) for field in Routing._fields))
     if routing.num_experts == layer.num_experts:
