@@ -55,7 +55,7 @@ def test_no_setting_is_ignored(tmp_path, model_type):
     plain |= {"n_group": 1, "topk_group": 1, "hidden_size": 96, "intermediate_size": 32}
     plain |= {"shared_expert_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32}
 
-    plain |= {"moe_intermediate_size": 32, "shared_intermediate_size": 32}
+    plain |= {"moe_intermediate_size": 32, "shared_intermediate_size": 32, "vocab_size": 64}
     if model_type == "deepseek_v2":  # in which groups count only under this method
         plain |= {"n_group": 2, "topk_method": "group_limited_greedy"}
 
