@@ -26,7 +26,7 @@ TWO_RANKS = "--tensor-parallel-size", "2"
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Gives a family's folder, which holds bf16, nvfp4 and nvfp4-dense."""
+    """Gives a family's folder, which holds bf16, nvfp4, nvfp4-dense and perhaps mxfp4."""
 
     @functools.cache
     def make(family):
@@ -68,6 +68,25 @@ def test_tensor_parallelism(serve, models):
 def test_expert_parallelism(serve, models):
     logs = serve(models("qwen3") / "nvfp4", *TWO_RANKS, "--enable-expert-parallel")
     assert "ep_size=2" in logs["workerlog.1"]
+
+
+@pytest.mark.parametrize(
+    ("source", "parallelism"),
+    [
+        ("mxfp4", "none"),
+        ("mxfp4", "tensor"),
+        ("mxfp4", "expert"),
+        ("nvfp4", "none"),
+        ("nvfp4-dense", "tensor"),
+        ("nvfp4-dense", "expert"),
+    ],
+)
+def test_gpt_oss(serve, models, monkeypatch, source, parallelism):
+    monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_MXFP4", str(int(source == "mxfp4")))
+    flags = {"none": (), "tensor": TWO_RANKS, "expert": (*TWO_RANKS, "--enable-expert-parallel")}
+    log = serve(models("gpt_oss") / source, *flags[parallelism])["workerlog.0"]
+    assert f"loaded 3 MoE layers and {6 * source.endswith('dense')} linear layers" in log
+    assert ("ep_size=2" in log) == (parallelism == "expert")
 
 
 def test_quantizing_on_load(serve, models):

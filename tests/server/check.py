@@ -1,6 +1,6 @@
 """Chats with the server, and compares its answers with transformers' on the decoded weights.
 
-    python check.py NVFP4_FOLDER [--fp8]
+    python check.py QUANTIZED_FOLDER [--fp8]
 
 The server computes in bfloat16 and the reference in float32. So the reference is fed the server's
 tokens, and a near tie, of tokens or of experts, spoils one comparison and not all that follow. The
@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 import transformers
 from make_model import E2M1, read_tensors, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -50,12 +51,21 @@ def stream(question):
     return "".join(event["choices"][0]["delta"]["content"] or "" for event in events)
 
 
+def from_nvfp4(packed, scales):
+    """Inputs are on axis 1, of a matrix `[out, in]` and of a stack `[experts, in, out]`."""
+    codes = torch.stack([packed & 15, packed >> 4], 2).flatten(1, 2).int()
+    return torch.cat([E2M1, -E2M1])[codes] * scales.repeat_interleave(16, 1)
+
+
 def write_decoded(folder, decoded):
     tensors = read_tensors(folder)
     for name in [name.removesuffix("_scale_2") for name in tensors if name.endswith("_scale_2")]:
-        codes = torch.stack([tensors[name] & 15, tensors[name] >> 4], -1).flatten(1).int()
         scales = tensors.pop(name + "_scale").float() * tensors.pop(name + "_scale_2")
-        tensors[name] = torch.cat([E2M1, -E2M1])[codes] * scales.repeat_interleave(16, 1)
+        codes = name.removesuffix("_weight")  # a stack's have no suffix
+        tensors[codes] = from_nvfp4(tensors[codes], scales)
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        parts = tensors.pop(name + "_blocks"), tensors.pop(name + "_scales")
+        tensors[name] = convert_moe_packed_tensors(*parts)
     config = json.loads((folder / "config.json").read_text())
     config.pop("quantization_config", None)
     (decoded / "config.json").write_text(json.dumps(config))

@@ -1,6 +1,7 @@
 """Writes a whole model three times: OUT/bf16, OUT/nvfp4 (the experts) and OUT/nvfp4-dense (all).
 
     python make_model.py {qwen3,glm4,ernie,deepseek} OUT  # tiny, with random weights
+    python make_model.py gpt_oss OUT  # the same, and OUT/mxfp4
     python make_model.py granite OUT  # IBM's real weights, restated as an ERNIE-4.5
 
 A tiny model's tokenizer is also saved by transformers 5, in a folder named after each class. It
@@ -9,6 +10,7 @@ uses PyTorch and transformers, and nothing of paddle_moe_ops.
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -36,7 +38,14 @@ FAMILIES = {
         kv_lora_rank=128,
     )),
     "ernie": ("ernie4_5_moe", dict(moe_num_experts=16, moe_k=4)),
+    # As in the real one, the width is no multiple of 128, and a rank's share cuts MXFP4's blocks.
+    # The window is shorter than a prompt, and the limit low enough to clamp.
+    "gpt_oss": ("gpt_oss", dict(
+        num_local_experts=8, num_experts_per_tok=4, hidden_size=288, intermediate_size=96,
+        head_dim=64, sliding_window=16, swiglu_limit=1.5, rope_theta=150000,
+    )),
 }  # fmt: skip
+STACKS = r"\.experts\.\w+_proj$"  # gpt-oss's, which are [experts, in, out]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
@@ -51,6 +60,10 @@ def write_tiny(family, folder):
     for name, weight in model.state_dict().items():  # large enough for every layer to matter
         if "norm" in name or "bias" in name:
             weight.normal_(float("norm" in name), 0.1)
+        elif "sinks" in name:
+            weight.normal_(2, 1)
+        elif family == "gpt_oss" and re.search(STACKS, name):
+            weight.normal_(0, weight.shape[1] ** -0.5)
         else:
             weight.normal_(0, 1 if "embed" in name else weight.shape[-1] ** -0.5)
     model.bfloat16().save_pretrained(folder)
@@ -109,31 +122,59 @@ def write_granite(folder):
         (folder / name).write_bytes((source / name).read_bytes())
 
 
+def to_e2m1(values):
+    """Two codes to a byte, along the last axis. A tie goes to the even code."""
+    middles = (E2M1[1:] + E2M1[:-1]) / 2
+    sizes = values.abs().contiguous()
+    down, up = (torch.bucketize(sizes, middles, right=right) for right in (False, True))
+    codes = (torch.where(down % 2 == 0, down, up) + 8 * (values < 0)).to(torch.uint8)
+    return codes[..., ::2] + 16 * codes[..., 1::2]
+
+
 def quantize(weight):
-    blocks = weight.float().unflatten(1, (-1, 16))
+    blocks = weight.float().unflatten(-1, (-1, 16))
     gain = blocks.abs().max() / (6 * 448)
     scales = (blocks.abs().amax(-1) / (6 * gain)).clamp(2**-9, 448).to(torch.float8_e4m3fn)
-    values = (blocks / (scales.float() * gain)[..., None]).flatten(1)
-    middles = (E2M1[1:] + E2M1[:-1]) / 2
-    down, up = (torch.bucketize(values.abs(), middles, right=right) for right in (False, True))
-    codes = (torch.where(down % 2 == 0, down, up) + 8 * (values < 0)).to(torch.uint8)
-    packed = codes[:, ::2] + 16 * codes[:, 1::2]
-    return {"": packed, "_scale": scales, "_scale_2": gain}
+    codes = to_e2m1((blocks / (scales.float() * gain)[..., None]).flatten(-2))
+    return {"": codes, "_scale": scales, "_scale_2": gain}
 
 
 def write_nvfp4(source, folder, pattern):
     """As ModelOpt does, with the settings in hf_quant_config.json."""
-    folder.mkdir()
-    for file in source.iterdir():
-        if "safetensors" not in file.name:
-            (folder / file.name).write_bytes(file.read_bytes())
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*safetensors*"))
     tensors = read_tensors(source)
     for name in [name for name in tensors if re.search(pattern + r".*_proj\w*\.weight", name)]:
         tensors |= {name + suffix: part for suffix, part in quantize(tensors[name]).items()}
         tensors[name.removesuffix("weight") + "input_scale"] = torch.ones(())
+    for name in [name for name in tensors if re.search(STACKS, name)]:
+        codes, scales, gain = quantize(tensors[name].mT).values()
+        tensors[name], tensors[name + "_weight_scale"] = (
+            codes.mT.contiguous(),
+            scales.mT.contiguous(),
+        )
+        tensors[name + "_weight_scale_2"], tensors[name + "_input_scale"] = gain, torch.ones(())
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
     write_json(folder / "hf_quant_config.json", {"quantization": settings})
+
+
+def write_mxfp4(source, folder):
+    """As gpt-oss is published: its config.json is transformers 4's, and has no dtype."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*safetensors*"))
+    tensors = read_tensors(source)
+    for name in [name for name in tensors if re.search(STACKS, name)]:
+        blocks = tensors.pop(name).mT.contiguous().float().unflatten(-1, (-1, 32))
+        exponents = (blocks.abs().amax(-1) / 6).log2().ceil()
+        tensors[name + "_blocks"] = to_e2m1(blocks / exponents.exp2()[..., None])
+        tensors[name + "_scales"] = (exponents + 127).to(torch.uint8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((source / "config.json").read_text())
+    del config["dtype"]
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": [*floats, "lm_head"]}
+    write_json(folder / "config.json", config | {"quantization_config": settings})
 
 
 def read_tensors(folder):
@@ -149,3 +190,5 @@ if __name__ == "__main__":
     write_granite(out / "bf16") if family == "granite" else write_tiny(family, out / "bf16")
     write_nvfp4(out / "bf16", out / "nvfp4", r"\.experts\.")
     write_nvfp4(out / "bf16", out / "nvfp4-dense", "")
+    if family == "gpt_oss":
+        write_mxfp4(out / "bf16", out / "mxfp4")

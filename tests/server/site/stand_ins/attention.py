@@ -7,13 +7,19 @@ from stand_ins.arrays import flat, floats, tensor_of, to_fp8, view
 from stand_ins.registry import operator
 
 
-def attend(q, k, v, scale):
-    """Causal attention of `[tokens, heads, width]` arrays. The queries are the last tokens."""
+def attend(q, k, v, scale, window=0, sinks=-np.inf):
+    """Causal attention of `[tokens, heads, width]` arrays. The queries are the last tokens.
+
+    A `window` counts the query's own token. A head's sink is one more score, with no value.
+    """
     k, v = (x.astype(np.float32).repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale
-    scores[:, np.arange(len(k) - len(q), len(k))[:, None] < np.arange(len(k))] = -np.inf
-    p = np.exp(scores - scores.max(-1, keepdims=True))
-    return (p / p.sum(-1, keepdims=True) @ v.transpose(1, 0, 2)).transpose(1, 0, 2)
+    ages = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
+    scores[:, (ages < 0) | (ages >= (window or len(k)))] = -np.inf
+    top = scores.max(-1, keepdims=True)
+    p = np.exp(scores - top)
+    p /= p.sum(-1, keepdims=True) + np.exp(sinks - top)
+    return (p @ v.transpose(1, 0, 2)).transpose(1, 0, 2)
 
 
 def rotate(x, cos, sin, in_halves):
@@ -73,8 +79,9 @@ def get_block_shape_and_split_kv_block(prefill, cached, now, *rest):
 @operator
 def append_attention(qkv, keys, values, _prefill, cached, now, _slots, starts, blocks, *rest):
     """RoPE, writing to the paged cache, and attention over it."""
-    rope, in_halves = view(rest[10]), rest[30]
-    unsupported = rest[11], rest[13], *rest[24:27]  # mask, scale, q and k norms, sinks
+    rope, in_halves, window = view(rest[10]), rest[30], rest[43]
+    sinks = -np.inf if rest[26] is None else floats(rest[26])[:, None, None]
+    unsupported = rest[11], rest[13], *rest[24:26]  # mask, scale, q and k norms
     assert all(value is None for value in unsupported)
     kind = {"none": FloatCache, "block_wise_fp8": Fp8Cache}[rest[29]]
     caches = kind(keys, rest[14]), kind(values, rest[15])
@@ -88,7 +95,7 @@ def append_attention(qkv, keys, values, _prefill, cached, now, _slots, starts, b
         for cache, part in zip(caches, new, strict=True):
             cache.write(np.s_[block[first:], :, offset[first:]], part)
         seen = (cache.read(np.s_[block, :, offset]) for cache in caches)
-        out[rows] = attend(q, *seen, width**-0.5)
+        out[rows] = attend(q, *seen, width**-0.5, window, sinks)
     return tensor_of(out.reshape(len(x), heads * width), qkv.dtype)
 
 
