@@ -24,7 +24,7 @@ from deep_ep_buffer import Buffer
 from fastdeploy import envs
 from fastdeploy import utils as fastdeploy_utils
 from fastdeploy.model_executor import load_weight_utils, utils
-from fastdeploy.model_executor.layers import quantization
+from fastdeploy.model_executor.layers import quantization, rotary_embedding
 from fastdeploy.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMethodBase
 from fastdeploy.model_executor.model_loader import default_loader_v1
@@ -1156,6 +1156,24 @@ def test_gpt_oss_under_expert_parallelism(device, tmp_path, gpt_oss, name, phase
 def test_gpt_oss_with_a_flag(device, tmp_path, gpt_oss, name, flag, key):
     gpt_oss(name)
     run_block([worker.load(tmp_path, flag)], name, key)
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_gpt_oss_yarn_heeds_truncate(cpu, tmp_path, gpt_oss, truncate):
+    rope = {"rope_type": "yarn", "rope_theta": 150000.0, "factor": 32.0, "truncate": truncate}
+    rope |= {"beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings": 4096}
+    gpt_oss(GPT_OSS)
+    edit(tmp_path / "config.json", head_dim=64, rope_parameters=rope)
+    config, position = worker.config.ModelConfig({"model": str(tmp_path)}), 4000
+    table = rotary_embedding.get_rope(64, 150000.0, paddle.to_tensor([[position]]), config)
+
+    # The YaRN paper's ramp, between the pairs that turn 32 times and once in 4096 tokens.
+    ends = 32 * np.log(4096 / (2 * np.pi * np.array([32, 1]))) / np.log(150000)
+    ends = [np.floor(ends[0]), np.ceil(ends[1])] if truncate else ends
+    pairs = np.arange(32)
+    angles = position * 150000 ** (-pairs / 32) * np.interp(pairs, ends, [1, 1 / 32])
+    expected = (1 + 0.1 * np.log(32)) * np.stack([np.cos(angles), np.sin(angles)])
+    np.testing.assert_allclose(table.numpy().reshape(2, 64)[:, :32], expected, atol=5e-3)
 
 
 def test_gpt_oss_experts_can_be_ignored(cpu, tmp_path, gpt_oss):

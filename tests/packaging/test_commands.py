@@ -19,6 +19,7 @@ FASTDEPLOY = {
     "__init__.py": "raise SystemExit('FastDeploy was imported')",
     "config.py": "class ModelConfig:\n def read_model_config(self): ...",
     "model_executor/load_weight_utils.py": "def get_weight_iterator(model_path): ...",
+    "model_executor/layers/rotary_embedding.py": "def get_rope_impl(rotary_dim): ...",
     "model_executor/utils.py": (
         "def is_pre_sliced_weight(model_path): ...\n"
         "def rename_offline_ckpt_suffix_to_fd_suffix(fd_config, suffix): ...\n"

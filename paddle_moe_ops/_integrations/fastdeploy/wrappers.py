@@ -12,6 +12,7 @@ from paddle_moe_ops._integrations.fastdeploy import (
     mix_quant,
     model_config,
     tokenizer,
+    yarn,
 )
 from paddle_moe_ops._integrations.fastdeploy.checkpoint_index import (
     CheckpointIndex,
@@ -109,6 +110,7 @@ def wrappers_for(config_class: type) -> dict[tuple[str, str], Function]:
         (f"{_EXECUTOR}.utils", "is_pre_sliced_weight"): _is_pre_sliced_weight,
         (f"{_EXECUTOR}.utils", "rename_offline_ckpt_suffix_to_fd_suffix"): rename_suffixes,
         (f"{_EXECUTOR}.utils", "process_final_after_loading"): _process_final_after_loading,
+        (f"{_EXECUTOR}.layers.rotary_embedding", "get_rope_impl"): yarn.get_rope_impl,
         (_MIX_QUANT, "MixQuantConfig.__init__"): partial(mix_quant.init, config_class),
         (_MIX_QUANT, "MixQuantConfig.get_quant_method"): mix_quant.get_quant_method,
     }
