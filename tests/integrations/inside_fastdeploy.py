@@ -303,6 +303,9 @@ def test_ernie_vl(device, tmp_path, without_encoders, transformers_5):
 
 
 def test_glm_4_7_flash(device, tmp_path):
+    models = importlib.import_module("fastdeploy.model_executor.models.deepseek_v3")
+    if not hasattr(models, "Glm4MoeLiteForCausalLM"):
+        pytest.skip("FastDeploy 2.6 has no such model")
     whole_model(name := "glm4_moe_lite_modelopt", tmp_path, first_k_dense_replace=0)
     run_block([worker.load(tmp_path)], name)
 
