@@ -65,7 +65,7 @@ std::vector<Tensor> moe_block(const Tensor& x, const Tensor& weight, const Optio
                               const std::string& scoring, int64_t groups, int64_t kept_groups,
                               bool renormalize, float scaling, const OptionalTensor& shared_gate,
                               const OptionalTensor& mlp_gate, const OptionalTensor& mlp_up,
-                              const OptionalTensor& mlp_down, MOE_EXPERTS_PARAMETERS,
+                              const OptionalTensor& mlp_down, MOE_EXPERTS_PARAMETERS, bool w4a8,
                               bool weigh_inputs, bool batch_invariant) {
   Call call(weight, "weight");
   BlockParams p{};
@@ -78,7 +78,7 @@ std::vector<Tensor> moe_block(const Tensor& x, const Tensor& weight, const Optio
   if (correction_bias) p.route.bias = call.input<float>(*correction_bias, "correction_bias");
 
   MoeParams& moe = p.moe;
-  const int routed = describe_packed(moe, call, MOE_EXPERTS_ARGUMENTS);
+  const int routed = describe_packed(moe, call, MOE_EXPERTS_ARGUMENTS, w4a8);
   require_shape(weight, "weight", {routed, hidden});
   moe.x = p.router.x, moe.dtype = p.router.x_dtype, moe.tokens = tokens;
   moe.batch_invariant = batch_invariant, moe.same_input &= !weigh_inputs;

@@ -3,7 +3,7 @@
 
 namespace moe::binding {
 
-int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
+int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS, bool w4a8) {
   require_layout(layout);
   require_width(hidden, "H");
   require_width(intermediate, "I");
@@ -25,6 +25,7 @@ int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
                              call.global_scale(up_scale, "up scale", inner), of_gate);
   e.down = Weights::nvfp4(down_tiles, hidden, intermediate,
                           call.global_scale(down_scale, "down scale", outer));
+  e.gate_up.w4a8 = e.down.w4a8 = call.checked_w4a8(w4a8);
   e.activation = {activation_named(activation), limit};
   e.gate_bias = floats_of(call, gate_bias, "gate_bias", inner);
   e.up_bias = floats_of(call, up_bias, "up_bias", inner);
@@ -39,11 +40,11 @@ int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS) {
 std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const Tensor& ids,
                               const Tensor& weights, const OptionalTensor& shared_weights,
                               const OptionalTensor& shared_output, const OptionalTensor& expert_map,
-                              MOE_EXPERTS_PARAMETERS, int64_t expert_offset, bool weigh_inputs,
-                              bool batch_invariant) {
+                              MOE_EXPERTS_PARAMETERS, bool w4a8, int64_t expert_offset,
+                              bool weigh_inputs, bool batch_invariant) {
   Call call(gate_up, "experts", out.get_ptr());
   MoeParams p{};
-  const int routed = describe_packed(p, call, MOE_EXPERTS_ARGUMENTS);
+  const int routed = describe_packed(p, call, MOE_EXPERTS_ARGUMENTS, w4a8);
   p.batch_invariant = batch_invariant;
   const Shape shape = shape_of(x, "x", 1, "[T, H]");
   require_shape(x, "x", ending_in(shape, 1, {hidden}));
@@ -72,11 +73,11 @@ std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const 
 }
 
 std::vector<Tensor> fused_moe_masked(const OptionalTensor& out, const Tensor& x,
-                                     const Tensor& masked_m, MOE_EXPERTS_PARAMETERS,
+                                     const Tensor& masked_m, MOE_EXPERTS_PARAMETERS, bool w4a8,
                                      bool batch_invariant) {
   Call call(gate_up, "experts", out.get_ptr());
   GroupedMoeParams p{};
-  const int routed = describe_packed(p, call, MOE_EXPERTS_ARGUMENTS);
+  const int routed = describe_packed(p, call, MOE_EXPERTS_ARGUMENTS, w4a8);
   p.batch_invariant = batch_invariant;
   const Shape shape{routed, shape_of(x, "x", 3, "[E, M, H]")[1], hidden};
   require_shape(x, "x", shape);
@@ -91,12 +92,12 @@ static std::vector<Tensor> fused_moe_v1(const Tensor& x, const Tensor& ids, cons
                                         MOE_EXPERTS_PARAMETERS, int64_t expert_offset,
                                         bool weigh_inputs) {
   return fused_moe(paddle::none, x, ids, weights, shared_weights, paddle::none, paddle::none,
-                   MOE_EXPERTS_ARGUMENTS, expert_offset, weigh_inputs, false);
+                   MOE_EXPERTS_ARGUMENTS, false, expert_offset, weigh_inputs, false);
 }
 
 static std::vector<Tensor> fused_moe_masked_v1(const Tensor& x, const Tensor& masked_m,
                                                MOE_EXPERTS_PARAMETERS) {
-  return fused_moe_masked(paddle::none, x, masked_m, MOE_EXPERTS_ARGUMENTS, false);
+  return fused_moe_masked(paddle::none, x, masked_m, MOE_EXPERTS_ARGUMENTS, false, false);
 }
 
 }  // namespace moe::binding
@@ -112,7 +113,7 @@ static std::vector<Tensor> fused_moe_masked_v1(const Tensor& x, const Tensor& ma
 PD_BUILD_OP(moe_ops_fused_moe_v2)
     .Inputs({"x", "topk_ids", "topk_weights", paddle::Optional("shared_weights"),
              paddle::Optional("shared_output"), paddle::Optional("expert_map"), MOE_EXPERTS_INPUTS})
-    .Attrs({MOE_EXPERTS_ATTRIBUTES, "expert_offset: int64_t", "weigh_inputs: bool",
+    .Attrs({MOE_EXPERTS_ATTRIBUTES, "w4a8: bool", "expert_offset: int64_t", "weigh_inputs: bool",
             "batch_invariant: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(moe::binding::Allocating<moe::binding::fused_moe>::run))
@@ -121,7 +122,7 @@ PD_BUILD_OP(moe_ops_fused_moe_v2)
 
 PD_BUILD_OP(moe_ops_fused_moe_masked_v2)
     .Inputs({"x", "masked_m", MOE_EXPERTS_INPUTS})
-    .Attrs({MOE_EXPERTS_ATTRIBUTES, "batch_invariant: bool"})
+    .Attrs({MOE_EXPERTS_ATTRIBUTES, "w4a8: bool", "batch_invariant: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(moe::binding::Allocating<moe::binding::fused_moe_masked>::run))
     .SetInferShapeFn(moe::binding::shape_of_x)

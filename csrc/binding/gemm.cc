@@ -68,7 +68,7 @@ std::vector<Tensor> gemm(const OptionalTensor& out, const Tensor& x, const Optio
                          const OptionalTensor& x_global, const OptionalTensor& counts,
                          const OptionalTensor& bias, const Tensor& weight, const Tensor& scale,
                          int64_t n, int64_t k, int64_t layout, const std::string& grouping,
-                         const std::string& dtype, bool batch_invariant) {
+                         const std::string& dtype, bool w4a8, bool batch_invariant) {
   require_layout(layout);
   require_width(n, "N");
   require_width(k, "K");
@@ -91,6 +91,7 @@ std::vector<Tensor> gemm(const OptionalTensor& out, const Tensor& x, const Optio
   require(shape.back() == k, "x must have shape ", ending_in(shape, 1, {k}), ", but has ", shape);
   const packed::Tile* const tiles = tiles_of(call, weight, "weight", matrices, n, k);
   p.weights = Weights::nvfp4(tiles, n, k, call.global_scale(scale, "weight scale", columns));
+  p.weights.w4a8 = call.checked_w4a8(w4a8);
   if (bias) {
     require_shape(*bias, "bias", columns);
     p.bias_dtype = float_type(*bias, "bias"), p.bias = call.input(*bias, "bias");
@@ -144,7 +145,7 @@ static std::vector<Tensor> gemm_v1(const Tensor& x, const OptionalTensor& x_scal
                                    const Tensor& scale, int64_t n, int64_t k, int64_t layout,
                                    const std::string& grouping, const std::string& dtype) {
   return gemm(paddle::none, x, x_scales, x_global, counts, bias, weight, scale, n, k, layout,
-              grouping, dtype, false);
+              grouping, dtype, false, false);
 }
 
 static std::vector<Tensor> float_linear_v1(const Tensor& x, const Tensor& weight) {
@@ -161,7 +162,7 @@ static std::vector<Tensor> float_linear_v1(const Tensor& x, const Tensor& weight
 
 PD_BUILD_OP(moe_ops_gemm_v2)
     .Inputs({MOE_GEMM_INPUTS})
-    .Attrs({MOE_GEMM_ATTRIBUTES, "batch_invariant: bool"})
+    .Attrs({MOE_GEMM_ATTRIBUTES, "w4a8: bool", "batch_invariant: bool"})
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(moe::binding::Allocating<moe::binding::gemm>::run))
     .SetInferShapeFn(moe::binding::gemm_shapes)

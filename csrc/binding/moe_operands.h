@@ -31,7 +31,7 @@ inline Activation::Kind activation_named(const std::string& name) {
 }
 
 // Checks a pack, and fills in `e`. Returns how many of its experts are routed.
-int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS);
+int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS, bool w4a8);
 
 // The same for stacks of floats, without their biases.
 int describe_floats(Experts& e, Call& call, const OptionalTensor& gate, const Tensor& up,

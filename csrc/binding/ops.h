@@ -69,11 +69,11 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
 std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const Tensor& ids,
                               const Tensor& weights, const OptionalTensor& shared_weights,
                               const OptionalTensor& shared_output, const OptionalTensor& expert_map,
-                              MOE_EXPERTS_PARAMETERS, int64_t expert_offset, bool weigh_inputs,
-                              bool batch_invariant);
+                              MOE_EXPERTS_PARAMETERS, bool w4a8, int64_t expert_offset,
+                              bool weigh_inputs, bool batch_invariant);
 
 std::vector<Tensor> fused_moe_masked(const OptionalTensor& out, const Tensor& x,
-                                     const Tensor& masked_m, MOE_EXPERTS_PARAMETERS,
+                                     const Tensor& masked_m, MOE_EXPERTS_PARAMETERS, bool w4a8,
                                      bool batch_invariant);
 
 // The router, the shared experts and the routed ones. `mlp_up` and its neighbours are shared
@@ -84,7 +84,7 @@ std::vector<Tensor> moe_block(const Tensor& x, const Tensor& weight, const Optio
                               const std::string& scoring, int64_t groups, int64_t kept_groups,
                               bool renormalize, float scaling, const OptionalTensor& shared_gate,
                               const OptionalTensor& mlp_gate, const OptionalTensor& mlp_up,
-                              const OptionalTensor& mlp_down, MOE_EXPERTS_PARAMETERS,
+                              const OptionalTensor& mlp_down, MOE_EXPERTS_PARAMETERS, bool w4a8,
                               bool weigh_inputs, bool batch_invariant);
 
 // With `x_scales` and `x_global`, `x` holds NVFP4 codes, and `dtype` names the result's type;
@@ -93,7 +93,7 @@ std::vector<Tensor> gemm(const OptionalTensor& out, const Tensor& x, const Optio
                          const OptionalTensor& x_global, const OptionalTensor& counts,
                          const OptionalTensor& bias, const Tensor& weight, const Tensor& scale,
                          int64_t n, int64_t k, int64_t layout, const std::string& grouping,
-                         const std::string& dtype, bool batch_invariant);
+                         const std::string& dtype, bool w4a8, bool batch_invariant);
 
 std::vector<Tensor> quantize_rows(const Tensor& x, const Tensor& global,
                                   const OptionalTensor& masked_m, bool silu_and_mul, bool inverted,

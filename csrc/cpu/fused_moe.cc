@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "cpu/floats.h"
+#include "cpu/fp8.h"
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
 #include "ops/fused_moe.h"
@@ -61,6 +62,10 @@ void activate(const Experts& e, std::vector<Group>& groups) {
     parallel_for(groups.size(), 1, [&](int64_t i, int64_t) {
       round_blocks(groups[i].activations, e.down_input_scale[groups[i].expert]);
     });
+  if (e.down.w4a8)
+    parallel_for(groups.size(), 1, [&](int64_t i, int64_t) {
+      round_channels_to_fp8(groups[i].activations, e.intermediate());
+    });
 }
 
 // Calls use(row of the group, first column, how many, their values).
@@ -96,7 +101,7 @@ void run_tokens(const MoeParams& p, int64_t first_token, int64_t tokens) {
       if (const int expert = p.routes.expert(first_token + token, choice); expert >= 0)
         routes[expert].push_back({token, p.routes.weight(first_token + token, choice)});
 
-  const std::vector<float> x = widen(p.x, p.dtype, first_token * p.hidden(), tokens * p.hidden());
+  const std::vector<float> x = inputs_for(p.gate_up, p.x, p.dtype, first_token, tokens);
   std::vector<Group> groups;
   for (int expert = 0; expert < p.routes.experts(); ++expert) {
     if (routes[expert].empty()) continue;
@@ -138,7 +143,7 @@ void grouped_moe(const GroupedMoeParams& p) {
     std::vector<Group> groups;
     for (const Tile& tile : tiles)
       groups.push_back(
-          {tile.group, widen(p.x, p.dtype, tile.first * p.hidden(), tile.rows * p.hidden()), {}});
+          {tile.group, inputs_for(p.gate_up, p.x, p.dtype, tile.first, tile.rows), {}});
     activate(p, groups);
     parallel_for(tiles.size() * n_tiles, 1, [&](int64_t task, int64_t) {
       const int64_t first_row = tiles[task / n_tiles].first;

@@ -25,7 +25,7 @@ void gemm(const GemmParams& p) {
   for_each_batch(p.groups, p.weights.k, [&](const std::vector<Tile>& tiles) {
     std::vector<std::vector<float>> x;
     for (const Tile& tile : tiles)
-      x.push_back(widen(p.x, p.dtype, tile.first * p.weights.k, tile.rows * p.weights.k));
+      x.push_back(inputs_for(p.weights, p.x, p.dtype, tile.first, tile.rows));
     parallel_for(tiles.size() * n_tiles, 1, [&](int64_t task, int64_t) {
       project(p, tiles[task / n_tiles], x[task / n_tiles], task % n_tiles);
     });

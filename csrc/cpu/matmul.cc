@@ -1,6 +1,7 @@
 #include "cpu/matmul.h"
 
 #include "cpu/floats.h"
+#include "cpu/fp8.h"
 #include "cpu/parallel.h"
 
 namespace moe::cpu {
@@ -11,7 +12,7 @@ std::vector<TileSums> multiply_nvfp4(const Weights& w, int64_t matrix, int n_til
   const packed::Tile* tiles = w.tiles + (matrix * w.n_tiles() + n_tile) * w.k_tiles();
   const int64_t rows = inputs.size() / w.k;
   std::vector<TileSums> sums(rows);
-  multiply({tiles, inputs.data(), rows, w.k, sums.data()});
+  multiply({tiles, inputs.data(), rows, w.k, w.w4a8, sums.data()});
   TileSums scales{};
   for (int row = 0; row < rows_in(w, n_tile); ++row)
     scales[row] = w.scales[row % 2].at(matrix, (n_tile * kTileN + row) >> w.gated);
@@ -43,6 +44,13 @@ std::vector<TileSums> multiply_floats(const Weights& w, int64_t matrix, int n_ti
 }
 
 }  // namespace
+
+std::vector<float> inputs_for(const Weights& weights, const void* x, DType dtype, int64_t first_row,
+                              int64_t rows) {
+  std::vector<float> inputs = widen(x, dtype, first_row * weights.k, rows * weights.k);
+  if (weights.w4a8) round_tokens_to_fp8(inputs, weights.k);
+  return inputs;
+}
 
 std::vector<TileSums> multiply(const Weights& weights, int64_t matrix, int n_tile,
                                const std::vector<float>& inputs) {

@@ -18,6 +18,10 @@ inline int rows_in(const Weights& weights, int n_tile) {
   return std::min(kTileN, weights.rows() - n_tile * kTileN);
 }
 
+// Some rows of `x`, as the first GEMM with these weights takes them.
+std::vector<float> inputs_for(const Weights& weights, const void* x, DType dtype, int64_t first_row,
+                              int64_t rows);
+
 // One n-tile of one matrix times each row of `inputs`. NVFP4's global scales are applied.
 std::vector<TileSums> multiply(const Weights& weights, int64_t matrix, int n_tile,
                                const std::vector<float>& inputs);

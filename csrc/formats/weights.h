@@ -23,6 +23,10 @@ struct Weights {
   const void* values[2];  // [matrices, n, k] each: of the even and the odd rows
   DType dtype;
 
+  // kNvfp4 on the CPU alone. Code times block scale is rounded to E4M3's four significant bits,
+  // though not to its range, and the rows that it meets are rounded as fp8.h says.
+  bool w4a8;
+
   MOE_INLINE int rows() const { return n << gated; }
   MOE_INLINE int n_tiles() const { return n_tiles_of(rows()); }
   MOE_INLINE int k_tiles() const { return k_tiles_of(k); }
@@ -31,10 +35,11 @@ struct Weights {
   static Weights nvfp4(const packed::Tile* tiles, int n, int k, GlobalScale scale,
                        GlobalScale gate_scale = {}) {
     const bool gated = gate_scale.values;
-    return {kNvfp4, n, k, gated, tiles, {gated ? gate_scale : scale, scale}, {}, {}};
+    return {kNvfp4, n, k, gated, tiles, {gated ? gate_scale : scale, scale}, {}, {}, false};
   }
   static Weights floats(const void* values, DType dtype, int n, int k, const void* gate = nullptr) {
-    return {kFloat, n, k, gate != nullptr, nullptr, {}, {gate ? gate : values, values}, dtype};
+    const bool gated = gate != nullptr;
+    return {kFloat, n, k, gated, nullptr, {}, {gated ? gate : values, values}, dtype, false};
   }
 };
 

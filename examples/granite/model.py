@@ -49,9 +49,9 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 class QuantizedMoE(nn.Layer):
     """This package's block. On a GPU, its activations must be 16-bit."""
 
-    def __init__(self, weights: Weights, layer: int) -> None:
+    def __init__(self, weights: Weights, layer: int, precision: str = "w4a16") -> None:
         super().__init__()
-        self.block = NVFP4MoE.from_pretrained(weights.checkpoint, layer)
+        self.block = NVFP4MoE.from_pretrained(weights.checkpoint, layer, precision=precision)
         self.activation_dtype = "float32" if paddle.get_device() == "cpu" else "bfloat16"
 
     def forward(self, x: Tensor) -> Tensor:

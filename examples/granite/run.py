@@ -5,6 +5,7 @@ import logging
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--model", default=MODEL, help="the unquantized model's folder or hub id (%(default)s)")
     option("--quantized", type=Path, help="keep the NVFP4 checkpoint here, or reuse the one here")
     option("--method", choices=("nearest", "search"), default="nearest", help="of quantizing")
+    option("--precision", choices=("w4a16", "w4a8"), default="w4a16", help="of the experts")
     option("--prompt", default=PROMPT, help="what to ask (%(default)s)")
     option("--max-new-tokens", type=int, default=128, help="of the answer (%(default)s)")
     option("--text", type=Path, default=PROSE, help="a UTF-8 file to measure perplexity on")
@@ -37,12 +39,12 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def choose_device() -> str:
+def choose_device(precision: str) -> str:
     """Paddle's default device if both its kernels and this package's run there, or else the CPU."""
     device = paddle.get_device()
     try:
         x = paddle.ones([1, 16])
-        NVFP4MoE(16, 16, num_experts=1, top_k=1)(x.astype("bfloat16"))
+        NVFP4MoE(16, 16, num_experts=1, top_k=1, precision=precision)(x.astype("bfloat16"))
         if x.sum().item() != 16:
             raise RuntimeError("Paddle's own kernels give wrong results")
     except (OSError, RuntimeError, ValueError) as error:
@@ -89,7 +91,7 @@ def main(args: argparse.Namespace) -> None:
         sys.exit(
             f"error: perplexity needs 2 tokens or more, but --text and --tokens give {len(ids)}"
         )
-    paddle.set_device(args.device or choose_device())
+    paddle.set_device(args.device or choose_device(args.precision))
     print(f"Running on {paddle.get_device()}, with Paddle {paddle.__version__}")
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,7 +99,7 @@ def main(args: argparse.Namespace) -> None:
         if not (folder / "config.json").exists():
             print(f"Quantizing {args.model} to {folder}")
             quantize_checkpoint(args.model, folder, progress=True, method=args.method)
-        model = Granite(str(folder), QuantizedMoE)
+        model = Granite(str(folder), partial(QuantizedMoE, precision=args.precision))
 
     print(f"\n> {args.prompt}")
     print_answer(model, tokenizer, chat_prompt(original, args.prompt), args.max_new_tokens)

@@ -47,12 +47,12 @@ class BlockSubmodules(NamedTuple):
         return self.experts.quantized and not shared.quantized
 
 
-def submodules_of(c: MoEConfig, sharding: Sharding, w4a4: bool) -> BlockSubmodules:
+def submodules_of(c: MoEConfig, sharding: Sharding, precision: str) -> BlockSubmodules:
     """With the sizes of this rank's share."""
 
-    def storage(module: str) -> tuple[bool, bool]:
+    def storage(module: str) -> tuple[bool, str]:
         quantized = module not in c.unquantized
-        return quantized, w4a4 and quantized
+        return quantized, precision if quantized else "w4a16"
 
     def mlps(module: str, count: int, hidden: int, width: int) -> Experts:
         sizes = count, hidden, width

@@ -110,7 +110,7 @@ class BlockLoader:
                 role, weights, shared, channels, row_scales=experts.row_scales, method=self._method
             )
         )
-        if experts.w4a4 and role != "gate":
+        if experts.precision == "w4a4" and role != "gate":
             scales = self._input_scales(role, weights)
             extra = [self._source.input_scale(role, shared)] * experts.num_shared if shared else []
             state[INPUT_SCALE] = np.array([*scales, *extra], np.float32)
@@ -124,7 +124,7 @@ class BlockLoader:
         state = {key: np.array(view) for key, view in nvfp4_state(quantized(weight)).items()}
         if linear.row_scales:
             state[GLOBAL_SCALE] = np.full(linear.outputs, state[GLOBAL_SCALE])
-        if linear.w4a4:
+        if linear.precision == "w4a4":
             state[INPUT_SCALE] = self._input_scales("up", [weight]).reshape(())
         return state
 

@@ -179,7 +179,7 @@ class Linear(NamedTuple):
     inputs: int
     outputs: int
     quantized: bool = True
-    w4a4: bool = False
+    precision: str = "w4a16"
     bias: bool = False
     row_scales: bool = False  # a global scale for each row, as a merger of several matrices needs
 
@@ -188,7 +188,7 @@ class Linear(NamedTuple):
         entries = matrix_entries(self.prefix, shape, self.quantized, row_scales=self.row_scales)
         if self.bias:
             entries[self.prefix + BIAS] = Entry((self.outputs,), None)
-        if self.w4a4:
+        if self.precision == "w4a4":
             entries[self.prefix + INPUT_SCALE] = Entry((), np.float32, default=1)
         return entries
 
@@ -196,8 +196,8 @@ class Linear(NamedTuple):
         if not self.quantized:
             return LinearWeights(tensors[self.prefix + WEIGHT])
         q, bias = _nvfp4(tensors, self.prefix), tensors.get(self.prefix + BIAS)
-        if not self.w4a4:
-            return LinearWeights(F.pack_weight(q), bias)
+        if self.precision != "w4a4":
+            return LinearWeights(F.pack_weight(q, precision=self.precision), bias)
         product = upload(self._scale_product(lambda key: tensors[key].numpy()), place)
         matrix = F.pack_weight(F.NVFP4Tensor(q.codes, q.scales, product))
         return LinearWeights(matrix, bias, tensors[self.prefix + INPUT_SCALE], q.global_scale)
@@ -210,7 +210,7 @@ class Linear(NamedTuple):
         return _locate_nvfp4(self.prefix, matrix) | _locate_tensors(self.prefix, others)
 
     def derive(self, weights: LinearWeights, read: Read) -> list[Write]:
-        if not self.w4a4:
+        if self.precision != "w4a4":
             return []
         (product,) = weights.matrix._global_scales
         return [Write(product, upload(self._scale_product(read), product.place))]
@@ -223,9 +223,12 @@ class Linear(NamedTuple):
     def run(self, weights: LinearWeights, x: Tensor, batch_invariant: bool) -> Tensor:
         if not self.quantized:
             return float_linear(x, weights.matrix, batch_invariant=batch_invariant)
-        if self.w4a4:
+        if self.precision == "w4a4":
             x = round_activations(x, weights.input_scale)
-        return F.nvfp4_linear(x, weights.matrix, weights.bias, batch_invariant=batch_invariant)
+        precision = "w4a16" if self.precision == "w4a4" else self.precision
+        return F.nvfp4_linear(
+            x, weights.matrix, weights.bias, precision=precision, batch_invariant=batch_invariant
+        )
 
     def _scale_product(self, read: Read) -> NDArray[np.float32]:
         return np.asarray(read(self.prefix + INPUT_SCALE) * read(self.prefix + GLOBAL_SCALE))
@@ -239,7 +242,7 @@ class Experts(NamedTuple):
     hidden: int
     width: int
     quantized: bool = True
-    w4a4: bool = False
+    precision: str = "w4a16"
     activation: str = "silu"
     limit: float | None = None
     gated: bool = True
@@ -262,7 +265,7 @@ class Experts(NamedTuple):
             )
             if self.biases:
                 entries[prefix + BIAS] = Entry((self.size, n), np.float32)
-            if self.w4a4 and role != "gate":
+            if self.precision == "w4a4" and role != "gate":
                 entries[prefix + INPUT_SCALE] = Entry((self.size,), np.float32, default=1)
         return entries
 
@@ -284,6 +287,7 @@ class Experts(NamedTuple):
             down_bias=tensors.get(down + BIAS),
             up_input_scale=tensors.get(up + INPUT_SCALE),
             down_input_scale=tensors.get(down + INPUT_SCALE),
+            precision=self.precision,
         )
         # Clears a flag that was derived from the scales' values, since a captured graph or a traced
         # program would keep it after a reload.
@@ -320,5 +324,4 @@ class Experts(NamedTuple):
         """`options` are those of `fused_moe` or `float_moe`."""
         if isinstance(weights, FloatExperts):
             return float_moe(x, weights, topk_ids, topk_weights, **options)
-        precision = "w4a4" if self.w4a4 else "w4a16"
-        return F.fused_moe(x, weights, topk_ids, topk_weights, precision=precision, **options)
+        return F.fused_moe(x, weights, topk_ids, topk_weights, precision=self.precision, **options)

@@ -29,8 +29,8 @@ from paddle_moe_ops.distributed.dispatcher import Dispatcher, Experts, down_of, 
 from paddle_moe_ops.distributed.rank_context import RankContext
 from paddle_moe_ops.functional._arguments import (
     as_int,
+    as_precision,
     dtype_name,
-    is_w4a4,
     require_like,
     require_type,
 )
@@ -163,7 +163,6 @@ class ExpertParallel(RankContext):
         self, capacity: int | None, x: Tensor, topk_ids: Tensor, options: dict[str, Any]
     ) -> _Call:
         precision = options.get("precision", "w4a16")
-        is_w4a4(precision)  # refuses an unknown one, while the other ranks can still be told
         sizes = topk_ids.shape[-1], x.shape[-1], self.num_experts
         flags = bool(options.get("weigh_inputs")), bool(options.get("batch_invariant"))
         return _Call(capacity, x.dtype, *sizes, precision, *flags)
@@ -183,8 +182,11 @@ class ExpertParallel(RankContext):
         options: dict[str, Any],
     ) -> Dispatcher:
         self._require_eager("an expert-parallel")
+        # The operators check the precision too, but too late to tell the other ranks.
+        precision = as_precision(options.get("precision", "w4a16"))
         if not isinstance(experts, FloatExperts):
             require_type("experts", experts, PackedExperts)
+            experts._require_serves(precision)
         routed, hidden = sizes_of(experts)
         if routed != len(self.share):
             raise ValueError(

@@ -32,10 +32,10 @@ def as_float(name: str, value: object) -> float:
     return float(value)
 
 
-def is_w4a4(precision: str) -> bool:
-    if precision not in ("w4a16", "w4a4"):
-        raise ValueError(f"precision must be 'w4a16' or 'w4a4', but is {precision!r}")
-    return precision == "w4a4"
+def as_precision(precision: str) -> str:
+    if precision not in ("w4a16", "w4a4", "w4a8"):
+        raise ValueError(f"precision must be 'w4a16', 'w4a4' or 'w4a8', but is {precision!r}")
+    return precision
 
 
 def dtype_name(dtype: Any) -> str:

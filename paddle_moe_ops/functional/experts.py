@@ -13,7 +13,7 @@ from paddle_moe_ops._format import is_usable_scale
 from paddle_moe_ops.functional._arguments import (
     as_float,
     as_int,
-    is_w4a4,
+    as_precision,
     require_like,
     require_type,
 )
@@ -135,11 +135,14 @@ class PackedExperts:
             _input_scales=tuple(t if t is None else change(t) for t in self._input_scales),
         )
 
+    def _require_serves(self, precision: str) -> None:
+        self._down._require_serves("experts", precision)
+        if precision == "w4a4" and self._input_scales[0] is None:
+            raise ValueError("precision 'w4a4' needs experts that were packed with input scales")
+
     def _operands(self, precision: str) -> tuple[object, ...]:
         """As the native operators take them."""
-        w4a4 = is_w4a4(precision)
-        if w4a4 and self._input_scales[0] is None:
-            raise ValueError("precision 'w4a4' needs experts that were packed with input scales")
+        self._require_serves(precision)
         down, scales = self._down, self._gate_up._global_scales
         return (
             self._gate_up._tiles,
@@ -148,7 +151,7 @@ class PackedExperts:
             scales[-1],
             down._global_scales[0],
             *self._biases,
-            *(self._input_scales if w4a4 else (None, None)),
+            *(self._input_scales if precision == "w4a4" else (None, None)),
             down._rows,
             down._k,
             self.num_shared,
@@ -156,13 +159,16 @@ class PackedExperts:
             self.activation,
             self.limit or 0.0,
             self._same_input,
+            down._w4a8,
         )
 
     def __repr__(self) -> str:
+        precision = "precision='w4a8', " * self._down._w4a8
         return (
             f"PackedExperts(num_experts={self.num_experts}, num_shared={self.num_shared}, "
             f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
-            f"gated={self.gated}, activation={self.activation!r}, place={self._down._tiles.place})"
+            f"gated={self.gated}, activation={self.activation!r}, {precision}"
+            f"place={self._down._tiles.place})"
         )
 
 
@@ -221,6 +227,7 @@ def pack_experts(
     down_bias: Tensor | None = None,
     up_input_scale: Tensor | None = None,
     down_input_scale: Tensor | None = None,
+    precision: str = "w4a16",
 ) -> PackedExperts:
     """Repack the experts of a layer for `fused_moe`. Waits for the device, like `pack_weight`.
 
@@ -243,12 +250,13 @@ def pack_experts(
             `[E]`, or one value for all. An expert that calibration never reached may have zero, a
             subnormal, infinity or NaN. It gets the largest of the other scales.
         down_input_scale: the same for down.
+        precision: as for `pack_weight`.
     """
     first = {"up": up} if gate is None else {"gate": gate, "up": up}
     for name, q in {"up": up, **first, "down": down}.items():
         require_type(name, q, NVFP4Tensor)
         _require_beside(name, q.codes, up)
-    limit = require_activation(activation, limit)
+    limit, w4a8 = require_activation(activation, limit), as_precision(precision) == "w4a8"
     if gate is None and limit is not None:
         raise ValueError(f"the activation {activation!r} needs a gate, but gate is None")
     if gate is None and gate_bias is not None:
@@ -277,5 +285,5 @@ def pack_experts(
         )
         input_scales = tuple(upload(scales, up.codes.place) for scales in (of_up, of_down))
         same_input = bool((of_up == of_up[0]).all())
-    weights = _pack(**first), _pack(down=down)
+    weights = _pack(first, w4a8), _pack({"down": down}, w4a8)
     return PackedExperts(*weights, activation, num_shared, limit, biases, input_scales, same_input)

@@ -21,13 +21,19 @@ def _gemm(
     counts: Tensor | None,
     bias: Tensor | None,
     dtype: Any,
+    precision: str,
     batch_invariant: bool,
     out: Tensor | None,
 ) -> Tensor:
     require_type("weight", weight, PackedWeight)
+    weight._require_serves("weight", precision)
     if isinstance(x, NVFP4Tensor):
+        if precision == "w4a8":
+            raise ValueError("precision 'w4a8' rounds x itself, so x must not be an NVFP4Tensor")
         rows = {"x": x.codes, "x.scales": x.scales, "x.global_scale": x.global_scale}
         result = dtype_name("bfloat16" if dtype is None else dtype)
+    elif precision == "w4a4":
+        raise ValueError("precision 'w4a4' needs x from nvfp4_quantize_activations")
     elif dtype is None:
         rows, result = {"x": x, "x.scales": None, "x.global_scale": None}, ""
     else:
@@ -41,6 +47,7 @@ def _gemm(
         _native.LAYOUT_VERSION,
         grouping,
         result,
+        weight._w4a8,
         bool(batch_invariant),
     )
     if out is not None:
@@ -56,6 +63,7 @@ def nvfp4_linear(
     bias: Tensor | None = None,
     *,
     dtype: Any = None,
+    precision: str = "w4a16",
     batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -67,12 +75,14 @@ def nvfp4_linear(
         bias: bfloat16, float16 or float32 `[N]`.
         dtype: of the result, if `x` is an `NVFP4Tensor`: bfloat16 by default. Any other `x` gives
             the result its own.
+        precision: "w4a8", for a weight that was packed for it, rounds both operands to FP8.
+            Otherwise the type of `x` decides between "w4a16" and "w4a4".
         batch_invariant: make a row's bits depend on that row alone, and not on the number or the
             order of the rows. On a GPU that costs some speed.
         out: written and returned, in place of a new tensor. It must be contiguous and aligned to
             16 bytes, and overlap no input. Not in a static graph.
     """
-    return _gemm("dense", x, weight, None, bias, dtype, batch_invariant, out)
+    return _gemm("dense", x, weight, None, bias, dtype, precision, batch_invariant, out)
 
 
 def nvfp4_grouped_gemm(
@@ -82,6 +92,7 @@ def nvfp4_grouped_gemm(
     *,
     bias: Tensor | None = None,
     dtype: Any = None,
+    precision: str = "w4a16",
     batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -96,7 +107,7 @@ def nvfp4_grouped_gemm(
 
     The other keywords are those of `nvfp4_linear`.
     """
-    return _gemm("contiguous", x, weight, group_sizes, bias, dtype, batch_invariant, out)
+    return _gemm("contiguous", x, weight, group_sizes, bias, dtype, precision, batch_invariant, out)
 
 
 def nvfp4_grouped_gemm_masked(
@@ -106,6 +117,7 @@ def nvfp4_grouped_gemm_masked(
     *,
     bias: Tensor | None = None,
     dtype: Any = None,
+    precision: str = "w4a16",
     batch_invariant: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -122,4 +134,4 @@ def nvfp4_grouped_gemm_masked(
 
     The other keywords are those of `nvfp4_linear`.
     """
-    return _gemm("masked", x, weight, masked_m, bias, dtype, batch_invariant, out)
+    return _gemm("masked", x, weight, masked_m, bias, dtype, precision, batch_invariant, out)

@@ -34,8 +34,9 @@ def fused_moe(
             A repeated id counts each time.
         topk_weights: float32, bfloat16 or float16 `[..., k]`.
         expert_offset: the id of the first of these experts, where they are a share of a layer's.
-        precision: "w4a16", or "w4a4", which rounds each projection's input to NVFP4 with the input
-            scales of `experts`.
+        precision: "w4a16", which is exact in the weights. Or "w4a8", for experts that were packed
+            for it, which rounds each projection's weights and input to FP8. Or "w4a4", which rounds
+            that input to NVFP4 with the input scales of `experts`.
         shared_weights: float32 `[...]` or `[..., 1]`, each token's weight for the shared experts.
             By default it is 1.
         weigh_inputs: multiply the experts' inputs by the weights, instead of their outputs.

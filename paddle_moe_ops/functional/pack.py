@@ -10,7 +10,7 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_moe_ops import _native
-from paddle_moe_ops.functional._arguments import require_type
+from paddle_moe_ops.functional._arguments import as_precision, require_type
 from paddle_moe_ops.functional._inplace import Write, clone, upload
 from paddle_moe_ops.functional._update import require_beside
 from paddle_moe_ops.functional.quantize import NVFP4Tensor
@@ -27,6 +27,7 @@ class PackedWeight:
     _global_scales: tuple[Tensor, ...]
     _rows: int  # of one of those matrices
     _k: int
+    _w4a8: bool = False
 
     @property
     def shape(self) -> list[int]:
@@ -43,6 +44,16 @@ class PackedWeight:
     def unpack(self) -> NVFP4Tensor:
         """The same values in the checkpoint layout. Codes under a zero scale come back as zeros."""
         return self._unpack(0)
+
+    def _require_serves(self, name: str, precision: str) -> None:
+        """W4A8 has packs of its own: FP8 tensor cores take their weights in another order."""
+        if (as_precision(precision) == "w4a8") == self._w4a8:
+            return
+        if self._w4a8:
+            raise ValueError(
+                f"precision must be 'w4a8', for which {name} was packed, but is {precision!r}"
+            )
+        raise ValueError(f"precision 'w4a8' needs {name} to be packed with precision='w4a8'")
 
     def _unpack(self, matrix: int) -> NVFP4Tensor:
         sizes = (self._rows, self._k, len(self._global_scales), matrix)
@@ -78,12 +89,13 @@ class PackedWeight:
     def __getstate__(self) -> dict[str, Any]:
         """The checkpoint layout, which every release can pack."""
         matrices = map(self._unpack, range(len(self._global_scales)))
-        return {"matrices": [(q.codes, q.scales, q.global_scale) for q in matrices]}
+        tensors = [(q.codes, q.scales, q.global_scale) for q in matrices]
+        return {"matrices": tensors, "w4a8": self._w4a8}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "matrices" in state:
-            matrices = enumerate(state["matrices"])
-            state = vars(_pack(**{f"matrix {i}": NVFP4Tensor(*q) for i, q in matrices}))
+            matrices = {f"matrix {i}": NVFP4Tensor(*q) for i, q in enumerate(state["matrices"])}
+            state = vars(_pack(matrices, state["w4a8"]))
         elif _native.LAYOUT_VERSION != _FIRST_LAYOUT:
             raise pickle.UnpicklingError(
                 "these weights were pickled by paddle_moe_ops 0.1.0, in a layout that has changed: "
@@ -94,7 +106,8 @@ class PackedWeight:
         vars(self).update(state)
 
     def __repr__(self) -> str:
-        return f"PackedWeight(shape={self.shape}, place={self._tiles.place})"
+        precision = "precision='w4a8', " * self._w4a8
+        return f"PackedWeight(shape={self.shape}, {precision}place={self._tiles.place})"
 
 
 def _global_scale_like(held: Tensor, name: str, q: NVFP4Tensor) -> Tensor:
@@ -121,18 +134,20 @@ def _pack_tiles(matrices: dict[str, NVFP4Tensor]) -> Tensor:
     return _native.call("pack", tensors, *odd_tensors, list(matrices))[0]
 
 
-def _pack(**matrices: NVFP4Tensor) -> PackedWeight:
+def _pack(matrices: dict[str, NVFP4Tensor], w4a8: bool) -> PackedWeight:
     tiles = _pack_tiles(matrices)
     rows, k = next(iter(matrices.values())).shape[-2:]
-    return PackedWeight(tiles, tuple(clone(q.global_scale) for q in matrices.values()), rows, k)
+    global_scales = tuple(clone(q.global_scale) for q in matrices.values())
+    return PackedWeight(tiles, global_scales, rows, k, w4a8)
 
 
-def pack_weight(q: NVFP4Tensor) -> PackedWeight:
+def pack_weight(q: NVFP4Tensor, *, precision: str = "w4a16") -> PackedWeight:
     """Repack `[N, K]` or `[E, N, K]`, with N and K multiples of 16.
 
     Waits for the device, to refuse NaN and negative block scales with a `ValueError`.
+    A pack for the `precision` "w4a8" serves that alone, and any other serves both of the others.
     """
     require_type("q", q, NVFP4Tensor)
     if len(q.shape) > 3:
         raise ValueError(f"q must have shape [N, K] or [E, N, K], but has {q.shape}")
-    return _pack(q=q)
+    return _pack({"q": q}, as_precision(precision) == "w4a8")

@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops._weights.submodules import Experts, require_widths
-from paddle_moe_ops.functional._arguments import as_int, dtype_name, is_w4a4
+from paddle_moe_ops.functional._arguments import as_int, as_precision, dtype_name
 from paddle_moe_ops.nn.packed_layer import PackedLayer
 
 
@@ -36,7 +36,8 @@ class NVFP4Experts(PackedLayer):
         require_widths(hidden_size=hidden_size, intermediate_size=intermediate_size)
         if as_int("num_experts", num_experts) <= 0:
             raise ValueError(f"num_experts must be positive, but is {num_experts}")
-        experts = Experts("", num_experts, hidden_size, intermediate_size, w4a4=is_w4a4(precision))
+        sizes = num_experts, hidden_size, intermediate_size
+        experts = Experts("", *sizes, precision=as_precision(precision))
         super().__init__({"experts": experts})
         self._experts, self.precision = experts, precision
         self.batch_invariant = bool(batch_invariant)

@@ -12,7 +12,7 @@ from paddle_moe_ops._weights.float_weights import Weight
 from paddle_moe_ops._weights.submodules import Linear, require_widths
 from paddle_moe_ops.checkpoint.load import quantized
 from paddle_moe_ops.checkpoint.matrices import Stored
-from paddle_moe_ops.functional._arguments import as_float, is_w4a4
+from paddle_moe_ops.functional._arguments import as_float, as_precision
 from paddle_moe_ops.nn.packed_layer import PackedLayer
 
 
@@ -26,8 +26,8 @@ class NVFP4Linear(PackedLayer):
         in_features: a multiple of 16.
         out_features: the same.
         bias: whether it has one.
-        precision: "w4a16", or "w4a4", which rounds the input to NVFP4 with the state's
-            `input_scale`.
+        precision: "w4a16"; "w4a8", which rounds the weight and the input to FP8; or "w4a4", which
+            rounds the input to NVFP4 with the state's `input_scale`.
         batch_invariant: as for `nvfp4_linear`.
     """
 
@@ -43,7 +43,8 @@ class NVFP4Linear(PackedLayer):
         batch_invariant: bool = False,
     ) -> None:
         require_widths(in_features=in_features, out_features=out_features)
-        linear = Linear("", in_features, out_features, bias=bool(bias), w4a4=is_w4a4(precision))
+        sizes = in_features, out_features
+        linear = Linear("", *sizes, bias=bool(bias), precision=as_precision(precision))
         super().__init__({"linear": linear})
         self._linear, self.batch_invariant = linear, bool(batch_invariant)
         self.in_features, self.out_features, self.precision = in_features, out_features, precision
@@ -63,7 +64,7 @@ class NVFP4Linear(PackedLayer):
         The bias keeps its dtype. "w4a4" needs `input_scale`: the largest magnitude that the input
         reaches, over 2688. `method` is that of `nvfp4_quantize`.
         """
-        if is_w4a4(precision) != (input_scale is not None):
+        if (as_precision(precision) == "w4a4") != (input_scale is not None):
             raise ValueError("input_scale must be given for precision 'w4a4', and for no other")
         bias = None
         # `read` refuses a subclass, which may compute more than its weight and bias say.

@@ -25,7 +25,7 @@ from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
-from paddle_moe_ops.functional._arguments import as_float, as_int, dtype_name, is_w4a4
+from paddle_moe_ops.functional._arguments import as_float, as_int, as_precision, dtype_name
 from paddle_moe_ops.functional.block import can_run_block, moe_block
 from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
@@ -64,8 +64,9 @@ class NVFP4MoE(PackedLayer):
         unquantized: the modules whose weights are floats, of "experts", "shared_experts",
             "image_experts", "fc1_latent_proj" and "fc2_latent_proj".
         row_scales: whether the NVFP4 matrices have a global scale for each row, as MXFP4 needs.
-        precision: "w4a16", which keeps 16-bit activations and is exact in the weights, or "w4a4",
-            which also rounds the input of each NVFP4 matrix, with the state's input scales.
+        precision: "w4a16", which keeps 16-bit activations and is exact in the weights; "w4a8",
+            which rounds each NVFP4 matrix and its input to FP8; or "w4a4", which rounds that input
+            to NVFP4, with the state's input scales.
         batch_invariant: make a token's bits depend on that token alone, from the router to the sum
             over the ranks. On a GPU that costs some speed.
         tp_group: a `paddle.distributed` group that splits each expert's intermediate channels.
@@ -163,7 +164,7 @@ class NVFP4MoE(PackedLayer):
             experts=ep.share if ep else range(num_experts),
             channels=tp.share if tp else range(intermediate_size),
         )
-        block = submodules_of(config, sharding, is_w4a4(precision))
+        block = submodules_of(config, sharding, as_precision(precision))
         is_whole = sharding == (range(num_experts), range(intermediate_size))
         super().__init__(block.named(), None if is_whole else sharding)
         self.config, self.precision = config, precision
@@ -244,7 +245,8 @@ class NVFP4MoE(PackedLayer):
             method: as for `nvfp4_quantize`.
             options: the constructor's keywords, except those that follow from the weights.
         """
-        if is_w4a4(options.get("precision", "w4a16")) != (input_scales is not None):
+        precision = as_precision(options.get("precision", "w4a16"))
+        if (precision == "w4a4") != (input_scales is not None):
             raise ValueError("input_scales must be given for precision 'w4a4', and for no other")
         extras = shared_experts, correction_bias, shared_gate, input_scales
         weights = FloatBlock(router, gate_proj, up_proj, down_proj, *extras)
@@ -325,7 +327,7 @@ class NVFP4MoE(PackedLayer):
             if block.shared_experts is not None:
                 out = add(out, self._run_shared(weights, x))
             return self._all_reduce(out)
-        # The all-reduce precedes `latent_out`: under W4A4 that rounds its input, so is not linear.
+        # The all-reduce precedes `latent_out`: that may round its input, and so is not linear.
         latent = block.latent_in.run(weights["latent_in"], x, self.batch_invariant)
         latent = self._all_reduce(self._run_experts(weights, latent, ids, scores, decode_capacity))
         out = block.latent_out.run(weights["latent_out"], latent, self.batch_invariant)
@@ -375,7 +377,7 @@ class NVFP4MoE(PackedLayer):
             block.router.operands(weights["router"]),
             self._top_k(),
             weights["experts"],
-            precision="w4a4" if block.experts.w4a4 else "w4a16",
+            precision=block.experts.precision,
             shared_gate=None if block.shared_gate is None else weights["shared_gate"][WEIGHT],
             float_shared=None if block.shared_experts is None else weights["shared_experts"],
             weigh_inputs=self.config.weigh_inputs,
@@ -399,7 +401,7 @@ class NVFP4MoE(PackedLayer):
             options["shared_weights"] = self._route_shared(weights, x)[1]
         if self._ep is None:
             return experts.run(weights["experts"], x, ids, scores, **options)
-        options["precision"] = "w4a4" if experts.w4a4 else "w4a16"
+        options["precision"] = experts.precision
         arguments = x, weights["experts"], ids, scores
         if capacity is None:
             return self._ep.prefill(*arguments, **options)

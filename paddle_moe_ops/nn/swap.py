@@ -1,6 +1,6 @@
 """NVFP4 experts for the models of PaddleFormers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -11,7 +11,7 @@ from paddle_moe_ops._integrations.paddleformers import blocks
 from paddle_moe_ops._weights.entries import State, nvfp4_state
 from paddle_moe_ops.checkpoint.families import PROJECTIONS
 from paddle_moe_ops.checkpoint.load import stack_of
-from paddle_moe_ops.functional._arguments import require_type
+from paddle_moe_ops.functional._arguments import as_precision, require_type
 from paddle_moe_ops.nn.experts import NVFP4Experts
 from paddle_moe_ops.nn.packed_layer import PackedLayer
 
@@ -24,22 +24,28 @@ class _Plan(NamedTuple):
 
 
 def swap_experts(
-    model: Layer, *, batch_invariant: bool = False, method: str = "nearest"
+    model: Layer,
+    *,
+    precision: str = "w4a16",
+    batch_invariant: bool = False,
+    method: str = "nearest",
 ) -> list[str]:
     """Quantize the routed experts of a PaddleFormers model, in place, and drop the float ones.
 
     Each block keeps its router and shared experts, and gets an `NVFP4Experts` on the device of its
     old experts. A `ValueError` or `TypeError` names a block that cannot be swapped, and then no
-    block was. `batch_invariant` is for the new experts, and leaves the rest of the model as it is.
-    `method` is that of `nvfp4_quantize`.
+    block was. `precision`, "w4a16" or "w4a8", and `batch_invariant` are for the new experts, and
+    leave the rest of the model as it is. `method` is that of `nvfp4_quantize`.
 
     Returns:
         The names of the blocks, without those that had been swapped before.
     """
     require_type("model", model, Layer)
+    if as_precision(precision) == "w4a4":
+        raise ValueError("precision 'w4a4' needs activation scales, which a float model lacks")
     blocks.refuse_pipeline(model)
     plans = [
-        _plan(name, block, batch_invariant)
+        _plan(name, block, precision=precision, batch_invariant=batch_invariant)
         for name, block in _blocks(model)
         if not _is_swapped(block)
     ]
@@ -68,12 +74,12 @@ def _blocks(model: Layer) -> list[tuple[str, Layer]]:
     return found
 
 
-def _plan(name: str, block: Layer, batch_invariant: bool) -> _Plan:
+def _plan(name: str, block: Layer, **options: Any) -> _Plan:
     try:
         sources = blocks.expert_sources(block)
         *stack, width, hidden = sources[-1][0].weight.shape
         count = stack[0] if stack else len(sources[-1])
-        replacement = NVFP4Experts(hidden, width, count, batch_invariant=batch_invariant)
+        replacement = NVFP4Experts(hidden, width, count, **options)
         # The operators' limits would otherwise show in the first forward, with no way back.
         no_logits = paddle.to_tensor(np.zeros((0, count), np.float32), place=paddle.CPUPlace())
         F.moe_route(no_logits, blocks.top_k(block))

@@ -16,6 +16,7 @@ from paddle_moe_ops._integrations.fastdeploy.settings import (
     FROM_CHECKPOINT,
     ON_LOAD,
     served,
+    served_precision,
     setting,
 )
 from paddle_moe_ops.checkpoint.errors import CheckpointError
@@ -23,7 +24,7 @@ from paddle_moe_ops.checkpoint.formats import Format
 from paddle_moe_ops.quantization.linear import NVFP4LinearMethod
 from paddle_moe_ops.quantization.moe import NVFP4MoEMethod
 
-_OPTIONS = ("quantize_dense", "ignore", "method")
+_OPTIONS = ("quantize_dense", "ignore", "method", "precision")
 _EXCLUSIONS = ("ignore", "exclude_modules", "modules_to_not_convert")
 # Routers and the head, which need their precision; and layers that FastDeploy loads or reads
 # in ways of its own.
@@ -43,6 +44,7 @@ class NVFP4Config:
         exclude_modules: names, shell wildcards or `re:` patterns of modules that stay 16-bit. They
             are not consulted where the files of an NVFP4 checkpoint can tell.
         method: of quantizing on load, as for `nvfp4_quantize`.
+        precision: "w4a16" or "w4a8". By default `PADDLE_MOE_OPS_SERVE_PRECISION`, or else "w4a16".
     """
 
     # FastDeploy's norms and activations read these three from any config.
@@ -59,6 +61,7 @@ class NVFP4Config:
         quantize_dense: bool = False,
         exclude_modules: Iterable[str] = (),
         method: str = "nearest",
+        precision: str | None = None,
     ) -> None:
         if not isinstance(quantize_dense, bool):
             raise TypeError(f"quantize_dense must be true or false, but is {quantize_dense!r}")
@@ -68,7 +71,7 @@ class NVFP4Config:
         if method != "nearest" and not quantize_on_load:
             raise ValueError(f"the method {method!r} needs quantize_on_load")
         self.quantize_on_load, self.method = quantize_on_load, method
-        self.quantize_dense = quantize_dense
+        self.quantize_dense, self.precision = quantize_dense, served_precision(precision)
         self.exclude_modules = _patterns("exclude_modules", exclude_modules)
         # By folder, since a draft model has its own but shares this config.
         self._stored: dict[str, dict[str, StoredLayer] | None] = {}
@@ -85,10 +88,8 @@ class NVFP4Config:
         if chosen == ON_LOAD:
             if unknown := sorted(config.keys() - {"quantization", "is_quantized", *_OPTIONS}):
                 raise ValueError(f"{ON_LOAD} has the options {_OPTIONS}, but got {unknown}")
-            dense, method = config.get("quantize_dense", False), config.get("method", "nearest")
-            return cls(
-                quantize_on_load=True, quantize_dense=dense, exclude_modules=excluded, method=method
-            )
+            options = {key: config[key] for key in _OPTIONS if key in config and key != "ignore"}
+            return cls(quantize_on_load=True, exclude_modules=excluded, **options)
         if chosen == FROM_CHECKPOINT and "quant_algo" not in config:
             raise ValueError(
                 f"{FROM_CHECKPOINT} needs an NVFP4 checkpoint; "
@@ -99,7 +100,7 @@ class NVFP4Config:
             raise ValueError("the config declares no quantization")
         if (declared.allows_mxfp4 or declared.fp8_block) and "NVFP4" not in declared.name:
             raise CheckpointError(f"the config declares {declared.name}, not NVFP4")
-        return cls(exclude_modules=excluded)
+        return cls(exclude_modules=excluded, precision=config.get("precision"))
 
     def get_quant_method(self, layer: Any) -> NVFP4MoEMethod | NVFP4LinearMethod | None:
         """None for a layer that stays 16-bit."""

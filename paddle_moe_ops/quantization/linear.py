@@ -19,8 +19,9 @@ class NVFP4LinearMethod(Method[F.PackedWeight]):
         require_servable(layer, dense=True, from_floats=from_floats)
         k, n = layer.weight_shape
         self._require_blocks(layer, input_size=k, output_size=n)
-        layer.nvfp4_loader = LinearLoader(layer, attributes, self._method_on_load())
+        method, precision = self._method_on_load(), self.quant_config.precision
+        layer.nvfp4_loader = LinearLoader(layer, attributes, method, precision)
 
     def apply(self, layer: Any, x: Tensor) -> Tensor:
         bias = layer.bias if getattr(layer, "with_bias", False) else None
-        return F.nvfp4_linear(x, self._packed(layer), bias, batch_invariant=self.batch_invariant)
+        return F.nvfp4_linear(x, self._packed(layer), bias, **self._options())

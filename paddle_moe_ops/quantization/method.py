@@ -19,6 +19,7 @@ class QuantConfig(Protocol):
 
     quantize_on_load: bool
     method: str
+    precision: str
 
 
 class Method(Generic[Packed]):
@@ -57,6 +58,10 @@ class Method(Generic[Packed]):
 
     def _method_on_load(self) -> str | None:
         return self.quant_config.method if self.quant_config.quantize_on_load else None
+
+    def _options(self) -> dict[str, Any]:
+        """For the operators."""
+        return {"precision": self.quant_config.precision, "batch_invariant": self.batch_invariant}
 
     def _packed(self, layer: Any) -> Packed:
         packed: Packed | None = getattr(layer, "nvfp4_packed", None)

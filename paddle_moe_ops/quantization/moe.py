@@ -58,11 +58,13 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
 
         Inside FastDeploy, a layer whose experts are read straight from the files gets none.
         """
-        from_floats = self.quant_config.quantize_on_load
-        require_servable(layer, dense=False, from_floats=from_floats)
+        config = self.quant_config
+        require_servable(layer, dense=False, from_floats=config.quantize_on_load)
         if pulling_loader.is_for(layer):
             layer.nvfp4_routing = routing.of_checkpoint(layer)
-            layer.nvfp4_loader = pulling_loader.PullingLoader(layer, self.quant_config.method)
+            layer.nvfp4_loader = pulling_loader.PullingLoader(
+                layer, config.method, config.precision
+            )
             return
         activation = getattr(layer, "activation", "swiglu")
         if activation != "swiglu" or getattr(layer, "with_bias", False):
@@ -73,7 +75,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
             )
         width = moe_intermediate_size
         self._require_blocks(layer, hidden_size=hidden_size, moe_intermediate_size=width)
-        experts = Experts("", num_experts, hidden_size, width)
+        experts = Experts("", num_experts, hidden_size, width, precision=config.precision)
         layer.nvfp4_routing = routing.of_checkpoint(layer)
         layer.nvfp4_loader = ExpertsLoader(layer, attributes, self._method_on_load(), experts)
 
@@ -169,7 +171,7 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         if hook is not None:
             hook(topk_ids=ids)
         rows = x if before is None else before(x)
-        out = moe(rows, experts, ids, weights, batch_invariant=self.batch_invariant)
+        out = moe(rows, experts, ids, weights, **self._options())
         out = out if after is None else after(out)
         return out if shared_experts is None else out + shared_experts(x)
 

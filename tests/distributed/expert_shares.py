@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import reference
+import reference_w4a8
 from tensors import W4A4_TOLERANCE, assert_close, floats, pack, rounded, tensor
 
 PATTERNS = ["random", "idle ranks", "one rank", "one expert", "stray ids", "no tokens"]
@@ -33,12 +34,12 @@ class Layer:
             for name in ("up_input_scale", "down_input_scale"):
                 self.arrays[name] = rng.uniform(0.01, 0.02, count).astype("f")
 
-    def packed(self, rank=None):
+    def packed(self, rank=None, precision="w4a16"):
         """The experts of `rank`, or all of them."""
         kept = np.r_[np.arange(self.routed) if rank is None else self.shares[rank], self.shared]
         weights = [reference.Weight(*(array[kept] for array in w)) for w in self.weights]
         arrays = {name: array[kept] for name, array in self.arrays.items()}
-        return pack(weights, num_shared=len(self.shared), **arrays)
+        return pack(weights, num_shared=len(self.shared), precision=precision, **arrays)
 
     def batch(self, rank, pattern, tokens, top_k, dtype, seed=0):
         rng = np.random.default_rng([seed, rank])
@@ -65,9 +66,11 @@ class Layer:
         weights = np.hstack([batch.weights, each + np.reshape(shared_weights, (-1, 1))])
         is_w4a4 = precision == "w4a4"
         arrays = {k: v for k, v in self.arrays.items() if is_w4a4 or k.endswith("bias")}
-        expected = reference.moe(
-            batch.x, self.weights, ids, weights.astype("f"), weigh_inputs, **arrays
-        )
+        arguments = batch.x, self.weights, ids, weights.astype("f"), weigh_inputs
+        if precision == "w4a8":
+            reference_w4a8.assert_rounds_alike(out, reference_w4a8.moe(*arguments, **arrays), dtype)
+            return
+        expected = reference.moe(*arguments, **arrays)
         assert_close(out, expected, dtype, tolerance=W4A4_TOLERANCE if is_w4a4 else None)
 
 

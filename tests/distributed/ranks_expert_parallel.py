@@ -118,6 +118,17 @@ def check_w4a4_from_floats(group, phase):
     assert_close(out, floats(whole(x)), "bfloat16", tolerance=W4A4_TOLERANCE)
 
 
+def check_w4a8(group, phase):
+    layer, parallel = Layer(group.nranks, 19, shared=1), ExpertParallel(group, 19)
+    batch, own = (
+        layer.batch(group.rank, "random", 8, 4, "float16"),
+        layer.packed(group.rank, "w4a8"),
+    )
+    x, *routing = batch.tensors("float16")
+    run = partial(parallel.decode, capacity=8) if phase == "decode" else parallel.prefill
+    layer.check(run(x, own, *routing, precision="w4a8"), batch, "float16", "w4a8")
+
+
 def check_batch_invariance(group):
     """Each rank prefills all the tokens, and then decodes its own."""
     name, rows = "qwen2_moe_modelopt", rows_of(group)
@@ -158,6 +169,7 @@ def check_disagreements(group):
         differences += [
             (f"rank 0 has bfloat16 and rank {last} has float16", usual, {"dtype": "float16"}),
             (f"top_k, but rank 0 has 4 and rank {last} has 3", usual, {"top_k": 3}),
+            ("'w4a8' needs experts to be packed with", usual, {"precision": "w4a8"}),
             ("must agree on weigh_inputs", usual, {"weigh_inputs": True}),
             ("must agree on batch_invariant", usual, {"batch_invariant": True}),
             (r"topk_weights must have shape \[5, 4\]", usual, {"rows": 2}),
@@ -209,6 +221,8 @@ if __name__ == "__main__":
         for check in (check_patterns, check_against_transformers, check_w4a4_from_floats):
             check(world, phase)
         check_image_experts(world, phase)
+        if GPU is None:
+            check_w4a8(world, phase)
     if not MODE:
         check_batch_invariance(world)
     check_disagreements(world)

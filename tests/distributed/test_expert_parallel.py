@@ -39,8 +39,9 @@ def dispatcher_of(layer, experts, inputs, **options):
 
 def run_all(layer, batches, dtype, phase, **options):
     dirty_memory()
+    precision = options.get("precision", "w4a16")
     ranks = [
-        dispatcher_of(layer, layer.packed(rank), batch.tensors(dtype), **options)
+        dispatcher_of(layer, layer.packed(rank, precision), batch.tensors(dtype), **options)
         for rank, batch in enumerate(batches)
     ]
     sizes = np.maximum([dispatcher.counts.numpy() for dispatcher in ranks], 1)
@@ -82,9 +83,11 @@ def test_sizes(device, phase, ranks, routed, tokens, top_k, hidden):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-@pytest.mark.parametrize("precision", ["w4a16", "w4a4"])
+@pytest.mark.parametrize("precision", ["w4a16", "w4a4", "w4a8"])
 @pytest.mark.parametrize("weigh_inputs", [False, True])
 def test_biases_and_shared_experts_count_once(device, phase, precision, weigh_inputs):
+    if precision == "w4a8" and device != "cpu":
+        pytest.skip("W4A8 has kernels for the CPU alone")
     layer = Layer(ranks=3, routed=8, shared=2, extras=True)
     batches = [layer.batch(rank, "random", 12, 3, "bfloat16") for rank in range(3)]
     gate = np.linspace(0.1, 1, 12, dtype="f")

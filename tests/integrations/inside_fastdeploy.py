@@ -33,7 +33,17 @@ from invariance import every_call_asks
 from layouts import as_transformers_5_holds_ernie_vl, relayout, rename
 from reference_fp8 import to_block_fp8
 from reference_quantizer import quantize, search
-from tensors import assert_close, captured, floats, nvfp4, overwrite, rounded, tensor
+from reference_w4a8 import PROMISE
+from tensors import (
+    assert_close,
+    captured,
+    floats,
+    nvfp4,
+    overwrite,
+    relative_error,
+    rounded,
+    tensor,
+)
 from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
 
 from paddle_moe_ops import functional as F
@@ -1020,6 +1030,39 @@ def stand_in_gate(block):
     """FastDeploy's is one of Paddle's own operators, which not every runtime can capture."""
     weight = tensor(np.ascontiguousarray(floats(block.gate.weight).T))
     return lambda x: F.router_logits(x, weight)
+
+
+ON_LOAD_IN_W4A8 = {"quantization": "nvfp4", "quantize_dense": True, "precision": "w4a8"}
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "ranks"),
+    [
+        (DEEPSEEK, None, 2),
+        (DEEPSEEK, MIX, 1),
+        (DEEPSEEK, ON_LOAD_IN_W4A8, 1),
+        ("gpt_oss_modelopt", None, 1),
+        ("ernie4_5_moe_bf16", ON_LOAD_IN_W4A8, 2),
+    ],
+)
+def test_w4a8(cpu, tmp_path, monkeypatch, console, name, flag, ranks):
+    if flag is not ON_LOAD_IN_W4A8:
+        monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_PRECISION", "w4a8")
+    whole_model(name, tmp_path)
+    models = [worker.load(tmp_path, flag, tp=ranks, rank=rank) for rank in range(ranks)]
+    assert "as NVFP4 (W4A8)" in console[-1]
+    number, expected = expected_of(name)
+    out = sum(floats(block_of(m, number)(tensor(expected["x"], "bfloat16"), None)) for m in models)
+    assert 0.02 < relative_error(out, expected.get("out_nvfp4", expected["out"])) < PROMISE
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_w4a8_under_deep_ep(cpu, tmp_path, monkeypatch, phase):
+    monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_PRECISION", "w4a8")
+    blocks, expected = expert_parallel(tmp_path, 2, phase), expected_of(DEEPSEEK)[1]
+    x = tensor(expected["x"][:16], "bfloat16")
+    for out in Buffer.together([partial(b.experts, x, b.gate) for b in blocks], 8):
+        assert 0.02 < relative_error(floats(out), expected["routed_out"][:16]) < PROMISE
 
 
 def test_gpu_graph_of_a_tensor_parallel_rank(gpu, tmp_path):

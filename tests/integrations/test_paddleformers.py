@@ -108,6 +108,14 @@ def test_searching_for_scales():
     np.testing.assert_array_equal(scales.numpy(), expected.scales)
 
 
+def test_experts_in_w4a8():
+    model, exact = build("qwen3_moe"), logits(dequantize_in_place(build("qwen3_moe")))
+    with pytest.raises(ValueError, match="'w4a4' needs activation scales"):
+        swap_experts(model, precision="w4a4")
+    swap_experts(model, precision="w4a8")
+    assert 0.002 < relative_error(logits(model), exact) < 0.08
+
+
 def test_batch_invariant_experts():
     model = build("qwen3_moe")
     swap_experts(model, batch_invariant=True)

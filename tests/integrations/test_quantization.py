@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 import pytest
 import reference
+import reference_w4a8
 from files import CHECKPOINTS, WEIGHTS, write_tensors
 from invariance import every_call_asks
 from launcher import launch
@@ -129,6 +130,32 @@ def test_deterministic_mode(cpu, monkeypatch, value):
     with every_call_asks(value == "1"):
         out = method.apply(layer, tensor(x), lambda _: tensor(logits))
     assert_close(out, reference.moe(x, experts, *softmax_routing(logits)), "float32")
+
+
+def test_w4a8_by_a_setting(cpu, monkeypatch):
+    monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_PRECISION", "w4a8")
+    x, logits, gate, experts = problem()
+    layer, method = loaded_moe(experts, top_k=K)
+    expected = reference_w4a8.moe(x, experts, *softmax_routing(logits))
+    reference_w4a8.assert_rounds_alike(method.apply(layer, tensor(x), gate), expected, "float32")
+
+    weight = reference.random_weight(np.random.default_rng(0), I, H)
+    layer = layer_with(weight_shape=[H, I])
+    method = NVFP4Config().get_quant_method(layer)
+    method.create_weights(layer)
+    fill(layer, "", weight.codes, weight.scales, weight.global_scale[None])
+    method.process_weights_after_loading(layer)
+    assert_close(method.apply(layer, tensor(x)), reference_w4a8.linear(x, weight), "float32")
+
+
+def test_the_option_for_the_precision_overrides_the_setting(monkeypatch):
+    flag = {"quantization": "nvfp4"}
+    monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_PRECISION", "W4A8")
+    assert NVFP4Config.from_config(flag | {"precision": "w4a16"}).precision == "w4a16"
+    with pytest.raises(ValueError, match=r"SERVE_PRECISION must be 'w4a16' or 'w4a8' .* 'W4A8'"):
+        NVFP4Config.from_config(flag)
+    with pytest.raises(ValueError, match=r"^precision must be 'w4a16' or 'w4a8' .* 'w4a4'"):
+        NVFP4Config.from_config(flag | {"precision": "w4a4"})
 
 
 def test_graph(gpu):

@@ -99,7 +99,7 @@ VALUE_ERRORS = {
     r"bias must have shape \[4\], but has \[3\]": lambda: F.router_logits(
         ones(2, 16, dtype="e"), ones(4, 16), ones(3)
     ),
-    r"precision must be 'w4a16' or 'w4a4', but is 'w8a8'": lambda: moe(precision="w8a8"),
+    r"precision must be 'w4a16', 'w4a4' or 'w4a8', but is 'w8a8'": lambda: moe(precision="w8a8"),
     r"'w4a4' needs experts that were packed with input scales": lambda: moe(precision="w4a4"),
     r"shared_weights needs shared experts": lambda: moe(shared_weights=ones(3)),
     r"shared_weights must have shape \[3\], but has \[2\]": lambda: moe(

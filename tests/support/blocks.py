@@ -56,7 +56,7 @@ class Block:
         assert len(x) == count
         return x
 
-    def expected(self, x):
+    def expected(self, x, moe=reference.moe):
         c, (ids, weights) = self.config, self._route(x, self.config.top_k)
         if c.renormalize:
             weights = weights / weights.sum(1, keepdims=True)
@@ -64,7 +64,7 @@ class Block:
         gate = reference.sigmoid(x @ self.gate.T) if c.shared_gate else np.ones((len(x), 1))
         for shared in range(c.num_experts, len(self.experts[1].codes)):
             ids, weights = np.c_[ids, np.full(len(x), shared)], np.c_[weights, gate]
-        out = reference.moe(
+        out = moe(
             x, self.experts, ids, weights, c.weigh_inputs, activation=c.activation, **self.arrays
         )
         return out + gate * reference.expert(x, self.mlp, 0, c.activation) if self.mlp else out

@@ -15,6 +15,7 @@ struct TileProduct {
   const float* inputs;        // [rows, k]
   int64_t rows;
   int k;
+  bool w4a8;       // see Weights
   TileSums* sums;  // [rows], zeros on entry. The even columns come first, and then the odd ones
 };
 

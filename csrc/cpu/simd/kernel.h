@@ -91,6 +91,15 @@ MOE_TARGET inline void dequantize(const packed::Tile& tile, int quad, Strip& str
   }
 }
 
+// To three bits of mantissa, with ties to even.
+MOE_TARGET inline void round_to_e4m3(Strip& strip) {
+  for (auto& vectors : strip)
+    for (Floats& weights : vectors) {
+      const Words bits = Words(weights);
+      weights = Floats((bits + 0x7FFFF + (bits >> 20 & 1)) & 0xFFF00000);
+    }
+}
+
 // Adds the strip's products with the rows from `row` on, kRows at a time and then fewer.
 template <int kRows>
 MOE_TARGET inline void accumulate(const TileProduct& p, const Strip& strip, int quad, int first_k,
@@ -131,6 +140,7 @@ MOE_TARGET void multiply_tiles(const TileProduct& p) {
       prefetch(tile, quad / kLanes);
       dequantize(*tile, quad, strip, 0);
       dequantize(*tile, quad + kLanes / 2, strip, 2);
+      if (p.w4a8) round_to_e4m3(strip);
       accumulate<kRows>(p, strip, quad, first_k, 0);
     }
   }

@@ -58,8 +58,7 @@ def prefill(
     experts: F.PackedExperts,
     ids: Tensor,
     weights: Tensor,
-    *,
-    batch_invariant: bool,
+    **options: Any,
 ) -> Tensor:
     # The cast must precede the event, since DeepEP's stream waits only for work before it.
     ids = ids.astype("int64")
@@ -74,7 +73,7 @@ def prefill(
     _yield_to_other_batch(not blocks)
     _wait(runner, done)
 
-    sums = F.fused_moe(rows, experts, local_ids, row_weights, batch_invariant=batch_invariant)
+    sums = F.fused_moe(rows, experts, local_ids, row_weights, **options)
 
     ready = _event()
     _yield_to_other_batch(blocks)
@@ -90,14 +89,13 @@ def decode(
     experts: F.PackedExperts,
     ids: Tensor,
     weights: Tensor,
-    *,
-    batch_invariant: bool,
+    **options: Any,
 ) -> Tensor:
     ids, hidden = ids.astype("int64"), x.shape[-1]
     width = _payload_width(hidden)
     rows, counts, handle = runner.dispatch(_resized(x, width), ids, weights, use_fp8=False)
     rows = _resized(rows, hidden)
-    products = F.fused_moe_masked(rows, experts, counts, batch_invariant=batch_invariant)
+    products = F.fused_moe_masked(rows, experts, counts, **options)
     return _resized(runner.combine(_resized(products, width), ids, weights, handle), hidden)
 
 

@@ -14,8 +14,11 @@ from paddle_moe_ops.checkpoint.errors import CheckpointError
 class LinearLoader(WeightLoader):
     """For a layer with `weight_shape`, `[K, N]` on this rank."""
 
-    def __init__(self, layer: Any, attributes: dict[str, Any], method: str | None) -> None:
+    def __init__(
+        self, layer: Any, attributes: dict[str, Any], method: str | None, precision: str
+    ) -> None:
         super().__init__(layer, attributes, method)
+        self._precision = precision
         k, n = layer.weight_shape
         # The rows of each matrix that the layer merges. The first tensor to arrive tells which.
         self._shards: dict[str | None, range] = {None: range(n)}
@@ -39,7 +42,7 @@ class LinearLoader(WeightLoader):
 
     def _submodule(self) -> Linear:
         k, n = self._layer.weight_shape
-        return Linear("", k, n, row_scales=len(self._shards) > 1)
+        return Linear("", k, n, precision=self._precision, row_scales=len(self._shards) > 1)
 
     def _matrices(self, stem: str) -> list[Matrix]:
         return [Matrix(shard_id) for shard_id in self._shards]

@@ -35,9 +35,10 @@ def report_loaded(model: Any) -> None:
         if name.startswith("nvfp4_packed")
     )
     experts = sum(map(is_moe, layers))
-    on_load = sum(layer.quant_method.quant_config.quantize_on_load for layer in layers)
+    configs = [layer.quant_method.quant_config for layer in layers]
+    on_load = sum(config.quantize_on_load for config in configs)
     _log.info(
         f"paddle_moe_ops loaded {experts} MoE layers and {len(layers) - experts} linear layers as "
-        f"NVFP4 (W4A16), {on_load} of them quantized on load: "
+        f"NVFP4 ({configs[0].precision.upper()}), {on_load} of them quantized on load: "
         f"{size:,} bytes ({size / 2**30:.2f} GiB) on this rank"
     )

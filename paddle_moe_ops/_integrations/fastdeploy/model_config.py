@@ -22,6 +22,8 @@ def declare_nvfp4(model_config: Any, flag: dict[str, Any]) -> None:
     config = folder.read_json("config.json")
     Format(folder, config)  # refuses the formats that only look like NVFP4
     model_config.quantization_config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    if "precision" in flag:
+        model_config.quantization_config["precision"] = flag["precision"]
     model_config.model_format = "torch"
     if mix_quant.names_nvfp4(flag):
         model_config.quantization_config = None  # which would take priority over the flag

@@ -40,7 +40,7 @@ class PullingLoader:
     The share is NVFP4, MXFP4, which is converted, or floats, which `method` quantizes.
     """
 
-    def __init__(self, layer: Any, method: str) -> None:
+    def __init__(self, layer: Any, method: str, precision: str) -> None:
         self._method = method
         folder, title = setting(layer, "model_config.model"), title_of(layer)
         if Path(folder, "rank0").is_dir():
@@ -74,7 +74,7 @@ class PullingLoader:
             experts=range(first, first + c.num_experts // layer.ep_size),
             channels=even_share(blocks, layer.tp_rank, layer.tp_size, unit=BLOCK_SIZE),
         )
-        self._block = submodules_of(c, self._sharding, w4a4=False)
+        self._block = submodules_of(c, self._sharding, precision)
 
     def finish(self) -> F.PackedExperts:
         store = WeightStore({"experts": self._block.experts})

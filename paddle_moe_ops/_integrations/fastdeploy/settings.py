@@ -7,6 +7,7 @@ from typing import Any
 # The quantization methods that the plugin serves.
 FROM_CHECKPOINT, ON_LOAD = "modelopt_fp4", "nvfp4"
 TAKE_MXFP4 = "PADDLE_MOE_OPS_SERVE_MXFP4"
+PRECISION = "PADDLE_MOE_OPS_SERVE_PRECISION"
 
 served: set[str] = set()  # the folders whose models have NVFP4 layers, as last configured
 
@@ -33,6 +34,16 @@ def takes_mxfp4() -> bool:
     if value not in ("0", "1"):
         raise ValueError(f"{TAKE_MXFP4} must be 0 or 1, but is {value!r}")
     return value == "1"
+
+
+def served_precision(option: str | None) -> str:
+    """That of `--quantization`, or else of the environment."""
+    name, value = "precision", option
+    if value is None:
+        name, value = PRECISION, os.environ.get(PRECISION) or "w4a16"
+    if value not in ("w4a16", "w4a8"):
+        raise ValueError(f"{name} must be 'w4a16' or 'w4a8' in FastDeploy, but is {value!r}")
+    return value
 
 
 def require_servable(layer: Any, *, dense: bool, from_floats: bool) -> None:

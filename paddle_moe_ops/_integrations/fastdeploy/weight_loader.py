@@ -30,7 +30,7 @@ from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.functional._arguments import dtype_name
 from paddle_moe_ops.functional._inplace import as_parameter, view_bytes
 
-_REQUIRED = (WEIGHT, SCALES, GLOBAL_SCALE)  # not INPUT_SCALE, since activations stay 16-bit
+_REQUIRED = (WEIGHT, SCALES, GLOBAL_SCALE)  # not INPUT_SCALE, which W4A4 alone needs
 
 
 class Matrix(NamedTuple):

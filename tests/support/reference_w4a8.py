@@ -1,0 +1,71 @@
+"""W4A8's rounding in plain NumPy, and the operators under it."""
+
+import ml_dtypes
+import numpy as np
+from reference import Weight, activate
+from tensors import floats, relative_error
+
+PROMISE = 0.08  # from float32 maths on the decoded weights
+
+
+def to_e4m3(x):
+    return x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
+
+
+def round_weights(weight, index=()):
+    """Code times block scale keeps four significant bits, whatever its exponent."""
+    codes, scales, global_scale = (np.asarray(array[index]) for array in weight)
+    fractions, exponents = np.frexp(Weight(codes, scales, np.ones((), "f")).decode())
+    return np.ldexp(np.rint(fractions * 16) / 16, exponents) * global_scale.reshape(-1, 1)
+
+
+def round_tokens(x):
+    x = x.astype(np.float32)
+    largest = np.abs(x).max(-1, keepdims=True)
+    largest[largest == 0] = 1
+    return to_e4m3(x * (np.float32(448) / largest)) * largest / 448
+
+
+def round_channels(x):
+    def together(block):
+        largest = np.abs(block).max(-1, keepdims=True)
+        scale = 2 ** np.ceil(np.log2(np.where(largest > 0, largest, 1) / 448))
+        return to_e4m3(block / scale) * scale
+
+    return np.hstack([together(x[:, i : i + 128]) for i in range(0, x.shape[1], 128)])
+
+
+def linear(x, weight, index=()):
+    return round_tokens(x) @ round_weights(weight, index).T
+
+
+def expert(x, experts, index, factor=1, activation="silu", limit=7, **biases):
+    """`factor` multiplies the input once it is rounded."""
+
+    def project(x, weight, bias):
+        return x @ round_weights(weight, index).T + (biases[bias][index] if bias in biases else 0)
+
+    (gate, up, down), x = experts, round_tokens(x) * factor
+    up = project(x, up, "up_bias")
+    pair = (up, 1) if gate is None else (project(x, gate, "gate_bias"), up)
+    return project(round_channels(activate(activation, *pair, limit)), down, "down_bias")
+
+
+def moe(x, experts, ids, weights, weigh_inputs=False, **options):
+    out = np.zeros(x.shape)
+    for index in np.unique(ids[(ids >= 0) & (ids < len(experts[1].codes))]):
+        rows, columns = np.nonzero(ids == index)
+        weight = weights[rows, columns, None]
+        before, after = (weight, 1) if weigh_inputs else (1, weight)
+        np.add.at(out, rows, after * expert(x[rows], experts, index, before, **options))
+    return out
+
+
+def assert_rounds_alike(out, expected, dtype, rows=...):
+    """A last bit can flip an activation's code, which shows in its row. Few rows may have one."""
+    actual = floats(out)[rows]
+    assert actual.shape == expected.shape
+    errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert np.median(errors) < {"float32": 2e-6, "float16": 0.001, "bfloat16": 0.004}[dtype]
+    assert relative_error(actual, expected) < 0.005
+    assert errors.max() < 0.04
