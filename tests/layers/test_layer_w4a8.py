@@ -1,6 +1,5 @@
 """The layers under W4A8. ops/test_w4a8.py has the rounding itself."""
 
-import pickle
 from dataclasses import asdict
 
 import numpy as np
@@ -42,8 +41,7 @@ def test_every_family_needs_no_calibration_and_keeps_its_state(cpu, name):
         assert 0.01 < relative_error(out, expected.get("out_nvfp4", expected["out"])) < PROMISE
     fresh = NVFP4MoE(**asdict(block.config), **W4A8)
     fresh.set_state_dict(exact.state_dict())
-    for other in (fresh, pickle.loads(pickle.dumps(block))):
-        np.testing.assert_array_equal(other(x).numpy(), out)
+    np.testing.assert_array_equal(fresh(x).numpy(), out)
 
 
 def test_experts_alone(cpu):

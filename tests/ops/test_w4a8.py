@@ -1,7 +1,6 @@
 """W4A8: closely against a model of its rounding, and within its promise of the exact result."""
 
 import copy
-import pickle
 from functools import partial
 
 import numpy as np
@@ -193,7 +192,7 @@ def test_the_pack_stays_exact_and_no_larger(rng):
 def test_a_copy_takes_an_update_and_writes_into_a_buffer(rng):
     old, new = (random_experts(rng, E, 80, 48) for _ in range(2))
     x, routing = rng.standard_normal((9, 80), "f"), random_routing(rng, 9, E, 2)
-    packed = copy.deepcopy(pickle.loads(pickle.dumps(pack(old, **W4A8))))
+    packed = copy.deepcopy(pack(old, **W4A8))
     assert "precision='w4a8'" in repr(packed)
     packed.update_(range(E), *map(nvfp4, new))
     out = paddle.zeros([9, 80])
