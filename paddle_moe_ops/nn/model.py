@@ -82,8 +82,8 @@ def load_model(
 
 
 def _shared_width(reader: MoEReader) -> int:
-    up = reader.shared("up")
-    return up.shape[0] if up else 0
+    down = reader.layout.shared.get("down")
+    return down.shape[-1] if down else 0
 
 
 def _dtype(asked: Any, config: dict[str, Any]) -> str:
