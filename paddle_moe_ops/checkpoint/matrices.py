@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from paddle_moe_ops._format import BLOCK_SIZE
 from paddle_moe_ops.checkpoint.errors import CheckpointError, two_readings
-from paddle_moe_ops.checkpoint.names import Location
-from paddle_moe_ops.checkpoint.names import Names as Names
+from paddle_moe_ops.checkpoint.names import Location, Names
 from paddle_moe_ops.checkpoint.shards import FLOATS, Shards
 
 _FIRST_BAD_SCALE, _MINUS_ZERO = 0x7F, 0x80  # E4M3: 0x7F is NaN, and higher bytes are negative

@@ -30,7 +30,8 @@ from paddle_moe_ops.checkpoint.families import Role
 from paddle_moe_ops.checkpoint.folder import expand_home, is_lfs_pointer
 from paddle_moe_ops.checkpoint.formats import QUANT_CONFIG
 from paddle_moe_ops.checkpoint.fp8_source import FP8Source
-from paddle_moe_ops.checkpoint.matrices import Deferred, Matrices, Names, Stored
+from paddle_moe_ops.checkpoint.matrices import Deferred, Matrices, Stored
+from paddle_moe_ops.checkpoint.names import Names
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.checkpoint.shards import INDEX, SINGLE_FILE
 from paddle_moe_ops.checkpoint.transpose import dense

@@ -19,7 +19,8 @@ from paddle_moe_ops._integrations.fastdeploy.settings import takes_mxfp4
 from paddle_moe_ops.checkpoint import codec, fp8, mxfp4
 from paddle_moe_ops.checkpoint.errors import CheckpointError
 from paddle_moe_ops.checkpoint.folder import Folder
-from paddle_moe_ops.checkpoint.matrices import Matrices, Names, read_global_scale, read_weight
+from paddle_moe_ops.checkpoint.matrices import Matrices, read_global_scale, read_weight
+from paddle_moe_ops.checkpoint.names import Names
 from paddle_moe_ops.checkpoint.shards import FLOATS, INDEX, SINGLE_FILE, Shards
 
 _log = logging.getLogger(__name__)

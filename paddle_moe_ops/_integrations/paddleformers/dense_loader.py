@@ -14,7 +14,8 @@ from paddle_moe_ops._weights.entries import numpy_type
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, fp8, mxfp4
 from paddle_moe_ops.checkpoint.config import language_model
 from paddle_moe_ops.checkpoint.load import floats_of
-from paddle_moe_ops.checkpoint.matrices import Names, read_weight
+from paddle_moe_ops.checkpoint.matrices import read_weight
+from paddle_moe_ops.checkpoint.names import Names
 from paddle_moe_ops.checkpoint.shards import FLOATS, largest_magnitude
 from paddle_moe_ops.functional._inplace import Write, empty_like, overwrite, upload
 
