@@ -124,14 +124,22 @@ def expert_in_steps(gate_up, down, input_scales, x, index):
     return project(to_bfloat16(activate("silu", gate, up)), down, input_scales[1])
 
 
-def moe(x, experts, ids, weights, weigh_inputs=False, **options):
+def weighted_sum(function, x, experts, ids, weights, weigh_inputs):
+    """Of `function(rows, index, factor)` over the routes. `factor` is for the expert's input."""
     out = np.zeros(x.shape)
     for index in np.unique(ids[(ids >= 0) & (ids < len(experts[1].codes))]):
         rows, columns = np.nonzero(ids == index)
         weight = weights[rows, columns, None]
         before, after = (weight, 1) if weigh_inputs else (1, weight)
-        np.add.at(out, rows, after * expert(before * x[rows], experts, index, **options))
+        np.add.at(out, rows, after * function(x[rows], index, before))
     return out
+
+
+def moe(x, experts, ids, weights, weigh_inputs=False, **options):
+    def run(rows, index, factor):
+        return expert(factor * rows, experts, index, **options)
+
+    return weighted_sum(run, x, experts, ids, weights, weigh_inputs)
 
 
 def masked(function, x, counts):

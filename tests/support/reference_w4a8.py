@@ -2,7 +2,7 @@
 
 import ml_dtypes
 import numpy as np
-from reference import Weight, activate
+from reference import Weight, activate, weighted_sum
 from tensors import floats, relative_error
 
 PROMISE = 0.08  # from float32 maths on the decoded weights
@@ -52,13 +52,10 @@ def expert(x, experts, index, factor=1, activation="silu", limit=7, **biases):
 
 
 def moe(x, experts, ids, weights, weigh_inputs=False, **options):
-    out = np.zeros(x.shape)
-    for index in np.unique(ids[(ids >= 0) & (ids < len(experts[1].codes))]):
-        rows, columns = np.nonzero(ids == index)
-        weight = weights[rows, columns, None]
-        before, after = (weight, 1) if weigh_inputs else (1, weight)
-        np.add.at(out, rows, after * expert(x[rows], experts, index, before, **options))
-    return out
+    def run(rows, index, factor):
+        return expert(rows, experts, index, factor, **options)
+
+    return weighted_sum(run, x, experts, ids, weights, weigh_inputs)
 
 
 def assert_rounds_alike(out, expected, dtype, rows=...):
