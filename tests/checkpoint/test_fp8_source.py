@@ -6,7 +6,16 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from files import CHECKPOINTS, WEIGHTS, altered, edit, read_tensors, reshard, write_tensors
+from files import (
+    CHECKPOINTS,
+    WEIGHTS,
+    all_tensors,
+    altered,
+    edit,
+    read_tensors,
+    reshard,
+    write_tensors,
+)
 from reference import Weight
 from reference_fp8 import to_8_bits, to_block_fp8
 from reference_quantizer import quantize
@@ -24,10 +33,6 @@ UNEVEN = (48, 80)  # which leaves a partial block along both axes
 def fp8_copy(name, parent, *options):
     folder = shutil.copytree(CHECKPOINTS / name, parent / "fp8")
     return folder, to_block_fp8(folder, *options)
-
-
-def all_tensors(folder):
-    return {n: t for path in folder.glob("*.safetensors") for n, t in read_tensors(path).items()}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from files import (
     DTYPES,
     INDEX,
     WEIGHTS,
+    all_tensors,
     altered,
     copy_of,
     edit,
@@ -29,10 +30,6 @@ from paddle_moe_ops.nn import NVFP4MoE
 
 ERNIE = "ernie4_5_moe_bf16"
 WITH_EXPORTS = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected_w4a16.json"))
-
-
-def all_tensors(folder):
-    return {n: t for path in folder.glob("*.safetensors") for n, t in read_tensors(path).items()}
 
 
 def digests(tensors):

@@ -28,7 +28,7 @@ from fastdeploy.model_executor.layers import quantization, rotary_embedding
 from fastdeploy.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from fastdeploy.model_executor.layers.moe.fused_moe_backend_base import MoEMethodBase
 from fastdeploy.model_executor.model_loader import default_loader_v1
-from files import WEIGHTS, altered, edit, expected_of, write_tensors
+from files import WEIGHTS, all_tensors, altered, edit, expected_of, write_tensors
 from invariance import every_call_asks
 from layouts import as_transformers_5_holds_ernie_vl, relayout, rename
 from reference_fp8 import to_block_fp8
@@ -44,7 +44,7 @@ from tensors import (
     rounded,
     tensor,
 )
-from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, tensors_of, whole_model
+from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, whole_model
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops._integrations.fastdeploy import wrappers
@@ -831,7 +831,7 @@ def test_the_output_of_quantize(device, tmp_path):
     name = "ernie4_5_moe_bf16"
     whole_model(name, tmp_path / "floats")
     quantize_checkpoint(tmp_path / "floats", tmp_path / "nvfp4")
-    tensors, model = tensors_of(tmp_path / "nvfp4"), worker.load(tmp_path / "nvfp4")
+    tensors, model = all_tensors(tmp_path / "nvfp4"), worker.load(tmp_path / "nvfp4")
     assert nvfp4_layers(model) == {name for name in linear_layers(model) if "shared" in name}
     check_linear_layers(model, tensors)
     x, block, prefix = expected_of(name)[1]["x"], block_of(model, 1), "model.layers.1.mlp"
@@ -1118,7 +1118,7 @@ def test_gpu_graphs_of_decode(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(Buffer, "low_latency_combine", combine)
     # Between the two stretches lies a cast by Paddle, for DeepEP, whose result is not used here.
     monkeypatch.setattr(paddle.Tensor, "astype", lambda self, _: self)
-    experts = experts_of(tensors_of(tmp_path), "model.layers.1.mlp", 16)
+    experts = experts_of(all_tensors(tmp_path), "model.layers.1.mlp", 16)
     rng = np.random.default_rng(3)
     with captured(partial(until_stopped, step)) as replay:
         for sizes in ([3, 0, 128, 17], [0, 1, 0, 64]):

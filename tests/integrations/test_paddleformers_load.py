@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-from files import WEIGHTS, altered, edit, read_tensors, write_tensors
+from files import WEIGHTS, all_tensors, altered, edit, write_tensors
 from invariance import every_call_asks
 from paddleformers_models import MODELS, NEEDS_PADDLEFORMERS, load, logits, model_class
 from reference_fp8 import to_block_fp8
@@ -47,10 +47,6 @@ def assert_equals_transformers(model, name):
 
 def generated(model, tokens, count=6, **options):
     return model.generate(tensor(tokens), max_new_tokens=count, **options)[0].numpy()
-
-
-def saved_tensors(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in read_tensors(file).items()}
 
 
 @pytest.fixture
@@ -217,7 +213,7 @@ def test_what_it_saves_it_loads_again(name, tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     model.save_pretrained(tmp_path)
     np.testing.assert_array_equal(logits(loaded(name, tmp_path)), logits(model))
-    saved, source = saved_tensors(tmp_path), saved_tensors(MODELS / name)
+    saved, source = all_tensors(tmp_path), all_tensors(MODELS / name)
     assert {key.rpartition(".")[0] for key in saved} == {key.rpartition(".")[0] for key in source}
     if name.endswith(("modelopt", "mxfp4")):  # the producer's own tensors
         for key in (key for key in saved if "expert" in key or "bias" in key):
@@ -230,7 +226,7 @@ def test_w4a4_keeps_its_input_scales(tmp_path):
     model.save_pretrained(tmp_path)
     np.testing.assert_array_equal(logits(loaded(name, tmp_path, precision="w4a4")), logits(model))
     assert relative_error(logits(model), logits(loaded(name))) > 0.01
-    saved, source = saved_tensors(tmp_path), saved_tensors(MODELS / name)
+    saved, source = all_tensors(tmp_path), all_tensors(MODELS / name)
     scales = [key for key in source if "experts" in key and key.endswith("input_scale")]
     assert scales
     assert [saved[key] for key in scales] == [source[key] for key in scales]

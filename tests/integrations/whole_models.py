@@ -5,15 +5,11 @@ import shutil
 
 import ml_dtypes
 import numpy as np
-from files import CHECKPOINTS, WEIGHTS, read_tensors, write_tensors
+from files import CHECKPOINTS, WEIGHTS, all_tensors, write_tensors
 from reference import Weight, random_weight
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 YARN = {"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 64}
-
-
-def tensors_of(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in read_tensors(file).items()}
 
 
 def weight_of(tensors, module):
@@ -90,7 +86,7 @@ def whole_model(name, folder, attention="bf16", **settings):
     c |= settings
     (folder / "config.json").write_text(json.dumps(c))
 
-    tensors, hidden = tensors_of(source), c["hidden_size"]
+    tensors, hidden = all_tensors(source), c["hidden_size"]
     matrices, head_norms = _attention(c)
     norms = {"model.norm": hidden}
     for module in ["model.embed_tokens"] + ([] if c["tie_word_embeddings"] else ["lm_head"]):

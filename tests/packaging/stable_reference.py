@@ -4,7 +4,7 @@ import numpy as np
 import reference
 import reference_quantizer
 import reference_rope
-from files import read_tensors
+from files import all_tensors
 from tensors import rounded
 
 NVFP4_KEYS = ("weight", "weight_scale", "weight_scale_2")
@@ -116,12 +116,8 @@ def functions(arrays):
     }
 
 
-def tensors_in(folder):
-    return {k: a for file in folder.glob("*.safetensors") for k, a in read_tensors(file).items()}
-
-
 def mixtral(folder, x):
-    stored = under("model.layers.0.block_sparse_moe", tensors_in(folder))
+    stored = under("model.layers.0.block_sparse_moe", all_tensors(folder))
     state = {"gate.weight": stored["gate.weight"].astype("f")}
     for role, matrix in (("gate", "w1"), ("up", "w3"), ("down", "w2")):
         for key in NVFP4_KEYS:
@@ -132,7 +128,7 @@ def mixtral(folder, x):
 
 def gpt_oss(folder, x):
     """Its stacks are `[E, K, N]`, and gate and up alternate."""
-    stored = under("model.layers.0.mlp", tensors_in(folder))
+    stored = under("model.layers.0.mlp", all_tensors(folder))
     state = {f"gate.{key}": stored[f"router.{key}"].astype("f") for key in ("weight", "bias")}
     places = {
         "gate": ("gate_up", np.s_[::2]),

@@ -10,9 +10,9 @@ import paddle
 import pytest
 import reference
 import stable_reference
-from files import CHECKPOINTS, copy_of, expected_of, reshard
+from files import CHECKPOINTS, all_tensors, copy_of, expected_of, reshard
 from registry import operators_in, signature_of_operator
-from stable_reference import tensors_in, under
+from stable_reference import under
 from tensors import DATA, TOLERANCE, W4A4_TOLERANCE, assert_close, floats, tensor
 
 from paddle_moe_ops import nn
@@ -131,7 +131,7 @@ def test_quantize_writes_the_same_tensors(cpu, tmp_path, name):
         reshard(source, 2)
     quantize_checkpoint(source, tmp_path / "out")
     written, stored = (
-        {key: (a.dtype, a.shape, a.tobytes()) for key, a in tensors_in(folder).items()}
+        {key: (a.dtype, a.shape, a.tobytes()) for key, a in all_tensors(folder).items()}
         for folder in (tmp_path / "out", STABLE / f"{name}_quantized")
     )
     assert written == stored

@@ -57,6 +57,10 @@ def read_tensors(path):
     }
 
 
+def all_tensors(folder):
+    return {n: t for path in folder.glob("*.safetensors") for n, t in read_tensors(path).items()}
+
+
 def write_tensors(path, tensors):
     """In the given order and with no padding, so most are unaligned."""
     header, data = {}, bytearray()
