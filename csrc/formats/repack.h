@@ -1,7 +1,7 @@
 // Between the checkpoint layout and the packed one, a cell at a time.
 #pragma once
 
-#include "formats/packed.h"
+#include "formats/packed_fp8.h"
 #include "formats/swizzle.h"
 
 namespace moe {
@@ -14,6 +14,7 @@ struct RepackParams {
   int64_t matrices;
   int parts, rows, k;
   bool swizzled;
+  bool w4a8;  // the tiles are packed_fp8.h's
 
   MOE_INLINE int n_tiles() const { return n_tiles_of(parts * rows); }
   MOE_INLINE int steps() const { return k_tiles_of(k) * kSteps; }  // of an n-tile
@@ -38,14 +39,14 @@ class NTile {
   // Returns the cell's first invalid scale, or kNoScale.
   MOE_INLINE ScaleId pack(int quad, int step) const {
     ScaleId invalid = kNoScale;
-    const packed::CellWords words = packed::encode_cell(read(quad, step, invalid));
-    packed::store_words(tiles_[step / kSteps], quad, step % kSteps, words);
+    store(quad, step, encode(quad, step, invalid));
     return invalid;
   }
 
   // Skips a part whose pointers are null.
   MOE_INLINE void unpack(int quad, int step) const {
-    const packed::Cell cell = packed::decode_cell(packed_words(quad, step));
+    const packed::CellWords words = packed_words(quad, step);
+    const packed::Cell cell = p_.w4a8 ? packed_fp8::decode_cell(words) : packed::decode_cell(words);
     for_each_block(quad, step, [&](int row, int part, int64_t codes, int64_t scale) {
       if (!p_.codes[part]) return;
       p_.codes[part][codes] = cell.codes[row];
@@ -56,9 +57,8 @@ class NTile {
   // As pack, but writes only if the cell differs.
   MOE_INLINE void refresh(int quad, int step) const {
     ScaleId invalid = kNoScale;
-    const packed::CellWords words = packed::encode_cell(read(quad, step, invalid));
-    if (!(words == packed_words(quad, step)))
-      packed::store_words(tiles_[step / kSteps], quad, step % kSteps, words);
+    const packed::CellWords words = encode(quad, step, invalid);
+    if (!(words == packed_words(quad, step))) store(quad, step, words);
   }
 
   // A quad's sample is the cell by which a change in its source is noticed. The samples lie on the
@@ -67,8 +67,7 @@ class NTile {
 
   MOE_INLINE bool is_stale(int quad) const {
     ScaleId invalid = kNoScale;
-    return !(packed::encode_cell(read(quad, sample(quad), invalid)) ==
-             packed_words(quad, sample(quad)));
+    return !(encode(quad, sample(quad), invalid) == packed_words(quad, sample(quad)));
   }
 
  private:
@@ -86,7 +85,7 @@ class NTile {
     }
   }
 
-  MOE_INLINE packed::Cell read(int quad, int step, ScaleId& invalid) const {
+  MOE_INLINE packed::CellWords encode(int quad, int step, ScaleId& invalid) const {
     packed::Cell cell{};
     for_each_block(quad, step, [&](int row, int part, int64_t codes, int64_t scale) {
       cell.codes[row] = p_.codes[part][codes];
@@ -94,11 +93,19 @@ class NTile {
       if (!packed::is_valid_scale(cell.scales[row]))
         invalid = min<ScaleId>(invalid, 2 * codes + part);
     });
-    return cell;
+    return p_.w4a8 ? packed_fp8::encode_cell(cell) : packed::encode_cell(cell);
   }
 
   MOE_INLINE packed::CellWords packed_words(int quad, int step) const {
-    return packed::load_words(tiles_[step / kSteps], quad, step % kSteps);
+    const packed::Tile& tile = tiles_[step / kSteps];
+    return p_.w4a8 ? packed_fp8::load_words(tile, quad, step % kSteps)
+                   : packed::load_words(tile, quad, step % kSteps);
+  }
+
+  MOE_INLINE void store(int quad, int step, const packed::CellWords& words) const {
+    packed::Tile& tile = tiles_[step / kSteps];
+    p_.w4a8 ? packed_fp8::store_words(tile, quad, step % kSteps, words)
+            : packed::store_words(tile, quad, step % kSteps, words);
   }
 
   const RepackParams& p_;

@@ -23,8 +23,8 @@ struct Weights {
   const void* values[2];  // [matrices, n, k] each: of the even and the odd rows
   DType dtype;
 
-  // kNvfp4 on the CPU alone. Code times block scale is rounded to E4M3's four significant bits,
-  // though not to its range, and the rows that it meets are rounded as fp8.h says.
+  // kNvfp4. The tiles are packed_fp8.h's. Code times block scale is rounded to E4M3's four
+  // significant bits, though not to its range, and the rows that it meets as fp8.h says.
   bool w4a8;
 
   MOE_INLINE int rows() const { return n << gated; }

@@ -1,0 +1,99 @@
+// The packed layout for W4A8: packed.h's tiles and cells, with their bits where FP8 MMAs want them.
+//
+// A cell belongs to one thread, thread 4 * quad + step of the tile. So a thread has whole blocks,
+// and makes one table of eight E4M3 magnitudes for each. The MMAs then take k in another order,
+// which the activations follow: see fp8_rows.cuh.
+#pragma once
+
+#include "formats/packed.h"
+
+namespace moe::packed_fp8 {
+
+using packed::Cell;
+using packed::CellWords;  // whose codes are [k32 step][row] here
+using packed::Tile;
+
+// ---- Codes ----
+//
+// A word holds eight codes of one row. Their magnitudes stay in their nibbles, as PRMT's selectors.
+// The sign of code j < 4 is the top bit of byte j, and that of code 4 + j lies four bits below it.
+
+constexpr uint32_t kMagnitudeBits = 0x77777777, kByteSigns = 0x80808080;
+
+MOE_INLINE constexpr int sign_bit(int code) { return 8 * (code % 4) + (code < 4 ? 7 : 3); }
+
+// Between a word and the checkpoint's.
+MOE_INLINE constexpr uint32_t scatter(uint32_t codes) {
+  uint32_t word = codes & kMagnitudeBits;
+  for (int i = 0; i < 8; ++i) word |= (codes >> (4 * i + 3) & 1) << sign_bit(i);
+  return word;
+}
+
+MOE_INLINE constexpr uint32_t gather(uint32_t word) {
+  uint32_t codes = word & kMagnitudeBits;
+  for (int i = 0; i < 8; ++i) codes |= (word >> sign_bit(i) & 1) << (4 * i + 3);
+  return codes;
+}
+
+// ---- Scales ----
+//
+// Byte r of a word is row r's: the E4M3 number that the code 0.5 stands for, which is its weight
+// over kDivisor. All seven magnitudes are then normal for scales from 1/4 to 448.
+//
+// A smaller scale is *faint*: it is stored kFaintGain times too large, with the top bit set. Byte 0
+// stands for a zero scale, as in packed.h.
+
+constexpr float kDivisor = 8, kFaintGain = 256;
+constexpr uint32_t kFaintBit = 0x80;
+
+// From and to a checkpoint's byte, less its sign.
+MOE_INLINE uint32_t encode_scale(uint32_t byte) {
+  const float half = packed::E4M3::decode(byte) / (2 * kDivisor);
+  const uint32_t stored = packed::E4M3::encode(half);
+  if (byte == 0 || half >= 0x1p-6f) return stored;
+  return kFaintBit | packed::E4M3::encode(half * kFaintGain);
+}
+
+MOE_INLINE uint32_t decode_scale(uint32_t stored) {
+  const float half = packed::E4M3::decode(stored & ~kFaintBit);
+  return packed::E4M3::encode(half * (2 * kDivisor) / (stored & kFaintBit ? kFaintGain : 1));
+}
+
+// ---- Cells ----
+
+MOE_INLINE void store_words(Tile& tile, int quad, int step, const CellWords& words) {
+  for (int i = 0; i < 8; ++i) tile.codes[i / 4][4 * quad + step][i / 2 % 2][i % 2] = words.codes[i];
+  tile.scales[quad][step] = words.scales;
+}
+
+MOE_INLINE CellWords load_words(const Tile& tile, int quad, int step) {
+  CellWords words;
+  for (int i = 0; i < 8; ++i) words.codes[i] = tile.codes[i / 4][4 * quad + step][i / 2 % 2][i % 2];
+  words.scales = tile.scales[quad][step];
+  return words;
+}
+
+MOE_INLINE CellWords encode_cell(Cell cell) {
+  CellWords words{};
+  for (int row = 0; row < 4; ++row) {
+    const uint32_t scale = encode_scale(cell.scales[row] & 0x7F);
+    if (scale == 0) cell.codes[row] &= 0x8888888888888888;
+    words.scales |= scale << 8 * row;
+    for (int step = 0; step < 2; ++step)
+      words.codes[4 * step + row] = packed::move_bits<scatter>(cell.codes[row] >> 32 * step);
+  }
+  return words;
+}
+
+MOE_INLINE Cell decode_cell(const CellWords& words) {
+  Cell cell{};
+  for (int row = 0; row < 4; ++row) {
+    cell.scales[row] = decode_scale(words.scales >> 8 * row & 0xFF);
+    for (int step = 0; step < 2; ++step)
+      cell.codes[row] |= BlockCodes{packed::move_bits<gather>(words.codes[4 * step + row])}
+                         << 32 * step;
+  }
+  return cell;
+}
+
+}  // namespace moe::packed_fp8
