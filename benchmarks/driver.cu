@@ -25,9 +25,9 @@
 namespace {
 
 constexpr char kUsage[] =
-    "usage: driver LIBRARY... [--shapes NAME|E,k,H,I...] [--tokens T...] [--skew S]";
+    "usage: driver LIBRARY[:w4a8]... [--shapes NAME|E,k,H,I...] [--tokens T...] [--skew S]";
 constexpr int kReplays = 21, kWarmUp = 2, kPoisonedReplays = 4, kCheckedRows = 32;
-constexpr double kTolerance = 0.006;
+constexpr double kTolerance = 0.006, kW4a8Tolerance = 0.08;
 
 using bf16 = __nv_bfloat16;
 
@@ -362,8 +362,11 @@ struct Library {
   decltype(&moe::cuda::pack) pack;
   decltype(&moe::cuda::fused_moe_workspace_bytes) workspace_bytes;
   decltype(&moe::cuda::fused_moe) fused_moe;
+  bool w4a8;
 
-  explicit Library(const std::string& path) {
+  explicit Library(const std::string& word) {
+    const std::string path = word.substr(0, word.rfind(":w4a8"));
+    w4a8 = path != word;
     void* const handle = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
     if (!handle) throw std::runtime_error(dlerror());
     const auto find = [&](auto& function, const char* name) {
@@ -378,6 +381,7 @@ struct Library {
 
 Array<moe::packed::Tile> pack(const Library& library, const std::vector<const Weight*>& parts) {
   moe::RepackParams p{};
+  p.w4a8 = library.w4a8;
   for (const Weight* part : parts) {
     p.codes[p.parts] = part->codes.data;
     p.scales[p.parts++] = reinterpret_cast<uint8_t*>(part->scales.data);
@@ -406,6 +410,7 @@ moe::MoeParams describe(const Problem& problem, const Layer& layer, int tokens) 
   p.gate_up = moe::Weights::nvfp4(layer.gate_up.data, s.intermediate, s.hidden, scale(problem.up),
                                   scale(problem.gate));
   p.down = moe::Weights::nvfp4(layer.down.data, s.hidden, s.intermediate, scale(problem.down));
+  p.gate_up.w4a8 = p.down.w4a8 = layer.kernels.w4a8;
   return p;
 }
 
@@ -524,7 +529,7 @@ bool run(const Options& options) {
       const std::vector<Result> results = measure(p, layers, tokens);
       for (size_t i = 0; i < results.size(); ++i) {
         const auto [us, error, repeats] = results[i];
-        const bool right = error < kTolerance;
+        const bool right = error < (libraries[i].w4a8 ? kW4a8Tolerance : kTolerance);
         printf(" | %8.1f %5.3f %6.4f %-5s", us, results[0].us / us, error,
                !right ? "WRONG" : (repeats ? "ok" : "FLAKY"));
         passed &= right && repeats;

@@ -84,6 +84,9 @@ struct bf16 {
 struct f16 {
   uint16_t bits;
 };
+struct fp8 {  // E4M3, on its way to the tensor cores
+  uint8_t bits;
+};
 
 MOE_INLINE float to_float(float x) { return x; }
 MOE_INLINE float to_float(bf16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }

@@ -15,14 +15,21 @@ class Fp8Rounding {
  public:
   // The largest value is exact. Otherwise an outlier or a common offset would be rounded by up to
   // 6%, which the product of gate and up doubles.
-  static MOE_INLINE Fp8Rounding of_token(uint32_t largest) { return Fp8Rounding(largest); }
+  static MOE_INLINE Fp8Rounding of_token(uint32_t largest) {
+    const float bounded = bit_cast<float>(max(largest, uint32_t{kLeast}));
+    return {bounded / e4m3::kMax, e4m3::kMax / bounded};
+  }
 
   // The scale is a power of two, so sums can move from one scale to the next with no error.
   static MOE_INLINE Fp8Rounding of_channels(uint32_t largest) {
-    constexpr uint32_t kExponent = 0x7F800000, kMantissaOf448 = 0x600000;
-    const uint32_t binade = (min(largest, kExponent) + (0x7FFFFF - kMantissaOf448)) & kExponent;
-    return Fp8Rounding(binade | kMantissaOf448);
+    constexpr uint32_t kInfinity = 0x7F800000, kOne = 0x3F800000;
+    if (largest >= kInfinity) return {NAN, NAN};
+    const uint32_t scale = (max(largest, uint32_t{kLeast}) - kLeast + 0xFFFFFF) & kInfinity;
+    return {bit_cast<float>(scale), bit_cast<float>(2 * kOne - scale)};
   }
+
+  MOE_INLINE float scale() const { return scale_; }
+  MOE_INLINE float inverse() const { return inverse_; }
 
   // The E4M3 number nearest to x over the scale, times the scale.
   MOE_INLINE float value(float x) const {
@@ -30,11 +37,10 @@ class Fp8Rounding {
   }
 
  private:
-  // The floor keeps the scale and its inverse normal, also for a row of zeros.
-  explicit MOE_INLINE Fp8Rounding(uint32_t largest_bits) {
-    const float largest = max(bit_cast<float>(largest_bits), e4m3::kMax * 0x1p-126f);
-    scale_ = largest / e4m3::kMax, inverse_ = e4m3::kMax / largest;
-  }
+  // The bits of 448 * 2^-126. This floor keeps a scale and its inverse normal, also for zeros.
+  static constexpr uint32_t kLeast = 0x04E00000;
+
+  MOE_INLINE Fp8Rounding(float scale, float inverse) : scale_(scale), inverse_(inverse) {}
 
   float scale_, inverse_;
 };

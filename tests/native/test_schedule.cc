@@ -181,7 +181,7 @@ void check_stream_k() {
   for (int i = 0; i < 300; ++i) {
     const int n_tiles = between(1, 13), k_tiles = between(1, 50);
     const Line<Decode> cut(WeightTiling::of(n_tiles, k_tiles, Decode::kConsumers), between(1, 4));
-    const Line<Decode> whole_k(WeightTiling::with_whole_k(n_tiles, k_tiles), 0);
+    const Line<Decode> whole_k(WeightTiling::with_whole_k(n_tiles, k_tiles, 1), 0);
     for (const Line<Decode>* line : {&cut, &whole_k}) {
       ranges_cover_each_tile_once_and_owners_know_their_peers(*line);
       pieces_take_the_passes_of_their_range(*line);

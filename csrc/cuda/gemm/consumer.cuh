@@ -5,10 +5,16 @@
 #pragma once
 
 #include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/fp8_rows.cuh"
+#include "cuda/gemm/fp8_sums.cuh"
 #include "cuda/gemm/mainloop_mma_sync.cuh"
 #include "cuda/gemm/mainloop_wgmma.cuh"
 
 namespace moe::cuda {
+
+struct DoNothing {
+  MOE_DEVICE void operator()(PipelineState) const {}
+};
 
 template <typename Traits>
 class Consumer {
@@ -16,15 +22,15 @@ class Consumer {
   MOE_DEVICE Consumer(Pipeline<Traits>& pipeline, int stages, int index, const Weights& weights)
       : pipeline_(pipeline), reader_(weights), at_{stages}, index_(index) {}
 
-  // Adds the next stages to `sums`.
-  template <typename W>
-  MOE_DEVICE void multiply(const Gemm& gemm, int k_tiles, Accumulators<W>& sums) {
+  // Adds the next stages to `sums`. `begin_stage` is as in mainloop_wgmma.cuh.
+  template <typename W, typename BeginStage = DoNothing>
+  MOE_DEVICE void multiply(const Gemm& gemm, int k_tiles, Accumulators<W>& sums, BeginStage begin_stage = {}) {
     if constexpr (Traits::kMainloop == Mainloop::kMmaSync)
       mainloop_mma_sync(pipeline_, at_, reader_, index_, k_tiles, sums);
     else if constexpr (Traits::kMainloop == Mainloop::kWgmma)
-      mainloop_wgmma(pipeline_, at_, reader_, index_, k_tiles, sums);
+      mainloop_wgmma(pipeline_, at_, reader_, index_, k_tiles, sums, begin_stage);
     else
-      mainloop_wgmma_pipelined(pipeline_, at_, reader_, index_, k_tiles, gemm.gathered, sums);
+      mainloop_wgmma_pipelined(pipeline_, at_, reader_, index_, k_tiles, gemm.gathered, sums, begin_stage);
   }
 
   // Releases the stages of a pass that has no n-tile left for this consumer.
@@ -46,10 +52,13 @@ class Consumer {
   MOE_DEVICE void run(const Gemm* gemms, int num_gemms, Reduce reduce) {
     pipeline_.for_each_work_tile([&](const WorkTile& work, PipelineState place) MOE_LAMBDA {
       with_width<Traits>(work.tile.tokens, [&](auto width) MOE_LAMBDA {
-        run_passes<decltype(width)>(gemms, work, reduce);
+        run_passes<decltype(width)>(gemms, work, place, reduce);
       });
+      const bool stages = uniform(work.gemm) + 1 < num_gemms;
+      if constexpr (Traits::kFp8)
+        if (stages && uniform(work.span.first_k_tile) == 0) round_activations<Traits>(gemms, work);
       __syncwarp();
-      if (uniform(work.gemm) + 1 < num_gemms) pipeline_.stored.arrive(place);
+      if (stages) pipeline_.stored.arrive(place);
     });
   }
 
@@ -57,7 +66,7 @@ class Consumer {
   using Format = typename Traits::Format;
 
   template <typename W, typename Reduce>
-  MOE_DEVICE void run_passes(const Gemm* gemms, const WorkTile& work, Reduce reduce) {
+  MOE_DEVICE void run_passes(const Gemm* gemms, const WorkTile& work, PipelineState place, Reduce reduce) {
     const int index = uniform(work.gemm);
     const Gemm& gemm = gemms[index];
     const int k_tiles = uniform(work.span.k_tiles), end = uniform(work.span.end_n_tile);
@@ -66,7 +75,13 @@ class Consumer {
     for (; n_tile < end; n_tile += Traits::kConsumers) {
       const typename Format::RowScales row_scales(gemm, work.tile.expert, n_tile);
       Accumulators<W> sums;
-      multiply(gemm, k_tiles, sums);
+      if constexpr (Traits::kFp8) {
+        Fp8Sums<Traits, W> units(pipeline_, reader_, index_, turn_, index > 0, sums);
+        multiply(gemm, k_tiles, sums, [&](PipelineState at) MOE_LAMBDA { units.begin_stage(at); });
+        units.end(place);
+      } else {
+        multiply(gemm, k_tiles, sums);
+      }
       if (!reduce(index, work, sums)) return;
       float scales[4];
       row_scales.get(scales);
@@ -79,6 +94,7 @@ class Consumer {
   const typename Format::template Reader<typename Traits::In> reader_;
   PipelineState at_;
   int index_;
+  int turn_ = 0;  // see Fp8Sums
 };
 
 }  // namespace moe::cuda

@@ -1,6 +1,8 @@
 // One GEMM, as the main loop and the epilogue see it. Plain C++, for host and device.
 #pragma once
 
+#include "cuda/gemm/traits.h"
+#include "cuda/runtime/arena.h"
 #include "formats/weights.h"
 #include "ops/activation.h"
 
@@ -8,6 +10,10 @@ namespace moe::cuda {
 
 // A float16 result that overflows is also stored divided by this, at Gemm::overflow_offset.
 constexpr float kOverflowDivisor = 65536;
+
+// Floats in Gemm::fp8_scales for each slot and k-tile of a second GEMM. A token tile's scales for one
+// k-tile lie together, and TMA wants them at a multiple of 16 bytes.
+constexpr int kStagedScaleRoom = 4;
 
 // out[slot] = activation((weights[expert of the slot] . in[row of the slot]) * scales + bias)
 struct Gemm {
@@ -28,12 +34,20 @@ struct Gemm {
   DType bias_dtype;
   Activation activation;
   int64_t overflow_offset;  // bytes from `out` to an array like it, or 0 for none
+  float* fp8_scales;        // W4A8: of the rows of `in`, which fp8_rows.cuh describes
 
   static Gemm of(const Weights& weights, const void* in, void* out, DType in_dtype,
                  DType out_dtype) {
     Gemm gemm{weights, weights.n_tiles(), weights.k_tiles(), in, out};
     gemm.in_pitch = weights.k * size_of(in_dtype), gemm.out_pitch = weights.n * size_of(out_dtype);
+    if (weights.w4a8) gemm.k_tiles = ceil_div(gemm.k_tiles, 2);
     return gemm;
+  }
+
+  // W4A8: lays out `in` for `rows` that round_inputs_to_fp8 is to fill.
+  void take_fp8_inputs(int64_t rows, Arena& arena) {
+    in_pitch = k_tiles * kRowBytes, gathered = true;
+    in = arena.take<char>(rows * in_pitch), fp8_scales = arena.take<float>(rows);
   }
 };
 

@@ -2,7 +2,7 @@
 //
 // A wgmma reads its A registers until it retires. Each stage ends with nothing in flight: otherwise
 // ptxas takes the fragments that cross the back edge to be live from the kernel's start, once for
-// each width, and runs out of registers.
+// each width, and runs out of registers. So begin_stage(its place in the ring) may change the sums.
 #pragma once
 
 #include "cuda/gemm/accumulators.cuh"
@@ -35,19 +35,20 @@ MOE_DEVICE void pin(Accumulators<W>& sums) {
 }
 
 // Other warp groups fill this one's gaps, so what counts is the number of instructions.
-template <typename Traits, typename Reader, typename W>
+template <typename Traits, typename Reader, typename W, typename BeginStage>
 MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, const Reader& reader,
-                               int consumer, int k_tiles, Accumulators<W>& sums) {
+                               int consumer, int k_tiles, Accumulators<W>& sums, BeginStage begin_stage) {
   static_assert(Traits::kStageKTiles == 1 && Traits::kProxyFence == ProxyFence::kByProducer);
   pin(sums);
 #pragma unroll 1
   do {
     pipeline.full.wait(at);
+    begin_stage(at);
     const typename Traits::Stage& stage = pipeline.stages[at.index];
     typename Reader::Slice slices[2];
     // Four consumers have no registers for a second slice beside a wide tile. It is read after the
     // wait, since ptxas would move its conversion up across that.
-    constexpr bool kOneSlice = Traits::kConsumers == 4 && W::kN8s > 5;
+    constexpr bool kOneSlice = Traits::kConsumers == 4 && W::kN8s > (Traits::kFp8 ? 3 : 5);
     const auto& tile = stage.weights[consumer][0];
     kOneSlice ? void(slices[0] = reader.read(tile, 0)) : reader.read(tile, slices);
     Fragments<uint32_t> a[2];
@@ -67,10 +68,10 @@ MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, co
 //
 // If staggered, the second consumer starts a pass's last two stages only when the first has issued
 // them. So their epilogues come apart, and each hides behind the other's wgmmas.
-template <typename Traits, typename Reader, typename W>
+template <typename Traits, typename Reader, typename W, typename BeginStage>
 MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineState& at,
                                          const Reader& reader, int consumer, int k_tiles,
-                                         bool gathered, Accumulators<W>& sums) {
+                                         bool gathered, Accumulators<W>& sums, BeginStage begin_stage) {
   constexpr int kKTiles = Traits::kStageKTiles, kSlices = 2 * kKTiles;
   constexpr bool kStaggered = Traits::kMainloop == Mainloop::kWgmmaStaggered;
   static_assert(kKTiles <= 2);
@@ -91,6 +92,7 @@ MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineSta
   while (k_tiles >= kKTiles) {
     PipelineState next = at;
     next.advance();
+    begin_stage(at);
     if (kStaggered && k_tiles / kKTiles == lag) pipeline.issued.wait(lag > 1 ? next : at);
     k_tiles -= kKTiles;
 #pragma unroll
@@ -110,7 +112,7 @@ MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineSta
     at = next;
   }
   if (kKTiles > 1 && k_tiles > 0) {  // a last stage that is half full
-    issue(0), convert(1), issue(1);
+    begin_stage(at), issue(0), convert(1), issue(1);
     if (kStaggered && consumer == 0) pipeline.issued.arrive(at);
     wgmma::wait<0>();
     pipeline.empty.arrive(at);

@@ -8,9 +8,9 @@ namespace moe::cuda {
 
 constexpr int kRowWarps = 2;  // the producers that load tokens. They are the block's last warps
 constexpr int kRowThreads = kRowWarps * kWarpSize;
-constexpr int kWorkTiles = 4;
 
-enum NamedBarrier { kBlockBarrier = 1, kGroupBarrier, kFinalizeBarrier };
+// Each consumer has one of its own from kConsumerBarriers on.
+enum NamedBarrier { kBlockBarrier = 1, kGroupBarrier, kFinalizeBarrier, kConsumerBarriers };
 
 // A position in a ring.
 struct PipelineState {
@@ -54,6 +54,7 @@ struct Pipeline {
   BarrierRing<kWorkTiles> stored;  // the consumers have stored the first GEMM's results
   BarrierRing<kMaxStages> full, empty;
   BarrierRing<kMaxStages> issued;  // kWgmmaStaggered: the first consumer has issued the stage
+  std::conditional_t<Traits::kFp8, typename Traits::Fp8Scales, char> fp8;
   typename Traits::Stage stages[kMaxStages];  // only as many exist as fit the shared memory
 
   // By the whole block, which it syncs. One thread also calls init_others(), for the kernel's own

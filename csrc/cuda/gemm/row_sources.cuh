@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/gemm/accumulators.cuh"
+#include "cuda/gemm/fp8_rows.cuh"
 #include "cuda/gemm/gemm.h"
 #include "cuda/gemm/pipeline.cuh"
 #include "cuda/ptx/atomic.cuh"
@@ -94,6 +95,14 @@ MOE_DEVICE void load_gathered(Pipeline<Traits>& pipeline, PipelineState& at, con
 #pragma unroll
   for (int n8 = 0; n8 < Traits::kTileTokens / kN8; ++n8)
     rows[n8] = n8 * kN8 < left ? row_of(first_token + n8 * kN8) : 0;
+  if constexpr (Traits::kFp8) {  // the scales have landed when the first stage is full
+    const uint32_t scales = ptx::shared_address(pipeline.fp8.of_work_tile[&work - pipeline.work]);
+#pragma unroll
+    for (int n8 = 0; n8 < Traits::kTileTokens / kN8; ++n8)
+      ptx::cp_async_4_if(chunk == 0 && n8 * kN8 < left,
+                         scales + sizeof(float) * (by_thread(first_token) + by_thread(n8 * kN8)),
+                         ptx::row_at(gemm.fp8_scales, rows[n8], sizeof(float)));
+  }
   const auto fill = [&](auto width, int n8s) MOE_LAMBDA {
     using W = decltype(width);
     fill_by_cp_async(pipeline, at, work.span, [&](uint32_t tokens, int k_tile) {
@@ -163,10 +172,20 @@ MOE_DEVICE void load_staged(Pipeline<Traits>& pipeline, PipelineState& at, const
     // Other blocks' stores, their release, our acquire, this fence, then TMA's reads.
     ptx::fence_proxy_async_global();
     const uint64_t policy = ptx::l2_policy(false);
+    if constexpr (Traits::kFp8) {
+      const StagedFp8 staged(gemm, work.tile);
+      const int scale_bytes = round_up<int>(bytes / kRowBytes * sizeof(float), 16);
+      fill_by_tma(pipeline, at, gemm, work.span, bytes + scale_bytes,
+                  [&](auto& to, int k_tile, ptx::MBarrier& full) {
+                    ptx::tma_load_1d(to, staged.rows(k_tile), bytes, full, policy);
+                    ptx::tma_load_1d(pipeline.fp8.of_stage[at.index], staged.scales(k_tile), scale_bytes, full, policy);
+                  });
+    } else {
     fill_by_tma(pipeline, at, gemm, work.span, bytes,
                 [&](auto& to, int k_tile, ptx::MBarrier& full) {
                   ptx::tma_load_1d(to, tile + k_tile * bytes, bytes, full, policy);
                 });
+    }
   } else {
     fill_by_cp_async(pipeline, at, work.span, [&](uint32_t tokens, int k_tile) {
 #pragma unroll

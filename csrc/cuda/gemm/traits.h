@@ -7,8 +7,9 @@ namespace moe::cuda {
 
 constexpr int kConsumerWarps = 4;  // in one consumer: a warp group
 constexpr int kProducerWarps = 4;
-constexpr int kMaxStages = 8;
-constexpr int kTileMmas = 2 * kSteps;  // of m64k16, in one k-tile of one n-tile
+constexpr int kMaxStages = 8, kMaxFp8Stages = 6;
+constexpr int kWorkTiles = 4;  // in a block's ring of them
+constexpr int kTileMmas = 2 * kSteps;  // of m64, in one k-tile of one n-tile
 constexpr int kRowBytes = 128;         // of one token, in one k-tile
 
 enum class Mainloop {
@@ -51,13 +52,20 @@ struct KernelTraits : Shape {
                                                 : ProxyFence::kNone;
   static constexpr bool kPlainOnly = false;   // it has an epilogue only for Gemm::plain
   static constexpr bool kRoutedOnly = false;  // it takes no groups but a routing's
-  static_assert(sizeof(In) * kTileK == kRowBytes);
+  static constexpr bool kFp8 = sizeof(In) == 1;
 
   struct Stage {
     // A token's 16-byte chunk c lies at c ^ (token % 8). That is wgmma's 128-byte swizzle, which
     // also keeps ldmatrix free of bank conflicts.
-    alignas(1024) In tokens[Shape::kStageKTiles][Shape::kTileTokens][kTileK];
+    alignas(1024) In tokens[Shape::kStageKTiles][Shape::kTileTokens][kRowBytes / sizeof(In)];
     typename Format::Tile weights[Shape::kConsumers][Shape::kStageKTiles];
+  };
+
+  // See fp8_sums.cuh. Inside the stages, these would round each up by 1 KB.
+  struct Fp8Scales {
+    alignas(16) float of_work_tile[kWorkTiles][Shape::kTileTokens];  // the first GEMM's
+    alignas(16) float of_stage[kMaxFp8Stages][Shape::kTileTokens];  // the second GEMM's
+    alignas(16) float factors[Shape::kConsumers][2][Shape::kTileTokens];
   };
 };
 

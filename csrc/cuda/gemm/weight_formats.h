@@ -28,6 +28,19 @@ struct Nvfp4Format {
   class RowScales;
 };
 
+// The same weights, packed for W4A8. Its tokens have half the bytes, so its k-tiles and slices are
+// twice as long.
+struct Fp8Format {
+  struct Tile {
+    packed::Tile halves[2];
+  };
+  struct Descriptors;
+  class Loader;
+  template <typename In>
+  class Reader;
+  class RowScales;
+};
+
 // Row-major weights of the activations' own 16-bit type.
 struct Float16Format {
   // Row 4q + 2 * half + i of the n-tile is rows[i][half][q], so that ldmatrix finds the rows of a

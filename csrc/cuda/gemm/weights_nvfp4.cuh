@@ -132,9 +132,9 @@ class Nvfp4Format::RowScales {
     input_ = gemm.input_scales ? __ldg(gemm.input_scales + expert) : 1;
   }
 
-  MOE_DEVICE void get(float (&scales)[4]) const {
+  MOE_DEVICE void get(float (&scales)[4], float divisor = kDequantDivisor) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scales[i] = global_[i] * (input_ * kDequantDivisor);
+    for (int i = 0; i < 4; ++i) scales[i] = global_[i] * (input_ * divisor);
   }
 
  private:

@@ -199,7 +199,7 @@ class DecodeBlock {
     } else {
       if constexpr (Traits::kHopper) {
         if (role == 3) prefetch_inputs(problem_);
-        if constexpr (std::is_same_v<typename Traits::Format, Nvfp4Format>)
+        if constexpr (Traits::kFp8 || std::is_same_v<typename Traits::Format, Nvfp4Format>)
           if (role == 2) prefetch_weights(problem_);
       }
       if (await_histogram()) load_tokens(shared_.rows[role - 2]);
@@ -370,7 +370,7 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
 template <typename Traits>
 void launch_decode(const Launcher& on, const KernelParams& p) {
   using SharedStorage = typename DecodeBlock<Traits>::SharedStorage;
-  static_assert(offsetof(SharedStorage, pipeline.stages) <= kDecodeFixedBytes);
+  static_assert(offsetof(SharedStorage, pipeline.stages) <= kDecodeFixedBytes + KernelShape::of<Traits>().scale_bytes);
   constexpr auto kernel = decode_kernel<Traits>;
   on.allow_all_shared_memory<kernel>();
   on.launch_pdl(kernel, on.gpu().multiprocessors, Traits::kThreads, p.config.shared_bytes, p,

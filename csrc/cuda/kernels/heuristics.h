@@ -93,7 +93,8 @@ class Heuristics {
 
   WeightTiling decode_tiling(int gemm) const {
     const Gemm& g = p_.gemms[gemm];
-    return p_.batch_invariant ? WeightTiling::with_whole_k(g.n_tiles, g.k_tiles)
+    // W4A8 rounds two gated n-tiles together.
+    return p_.batch_invariant ? WeightTiling::with_whole_k(g.n_tiles, g.k_tiles, g.weights.w4a8 && g.weights.gated ? 2 : 1)
                               : tiling(gemm, decode_);
   }
 
@@ -106,7 +107,7 @@ class Heuristics {
   }
 
   int stages(const KernelShape& kernel, int other_bytes) const {
-    return min((gpu_.shared_bytes - other_bytes) / kernel.stage_bytes, kMaxStages);
+    return min((gpu_.shared_bytes - other_bytes - kernel.scale_bytes) / kernel.stage_bytes, kernel.max_stages);
   }
 
   // Whether the decode kernel might win after all, on a rank's share of a layer. Asking costs some
@@ -166,7 +167,7 @@ class Heuristics {
     Config c{};
     c.costs = kernel.costs;
     c.stages = stages(kernel, other_bytes);
-    c.shared_bytes = other_bytes + c.stages * kernel.stage_bytes;
+    c.shared_bytes = other_bytes + kernel.scale_bytes + c.stages * kernel.stage_bytes;
     // Paces the first loads at 90% of the memory's rated bandwidth; the cap is for a driver that
     // reports none. Float weights have so few stages that they need no pacing.
     if (is_nvfp4())

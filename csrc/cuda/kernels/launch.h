@@ -10,6 +10,9 @@ namespace moe::cuda {
 // Runs a problem on whichever kernels suit it and the GPU.
 void launch(const Launcher& on, const Problem& problem, const Workspace& workspace);
 
+// W4A8: fills the first GEMM's input from the caller's. Refuses a GPU that has no FP8 kernels.
+void round_inputs_to_fp8(const Launcher& on, const Problem& problem, const void* x);
+
 // Runs a block of up to four tokens in one launch, if it can. `problem` is its routed experts, on
 // its input as it is, and with no ids or weights yet.
 bool try_launch_block(const Launcher& on, const Problem& problem, const BlockParams& p,

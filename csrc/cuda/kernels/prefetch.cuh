@@ -47,7 +47,7 @@ MOE_DEVICE void prefetch_weights(const Problem& p) {
       : p.groups.count(group) > 0 ? static_cast<int>(group)
                                   : -1;
   const Gemm& gemm = p.gemms[0];
-  const int tiles = gemm.n_tiles * gemm.k_tiles;
+  const int tiles = gemm.n_tiles * gemm.weights.k_tiles();
   const int tile = min<int>(lane_of_grid() * __fdividef(tiles, kTiles * gridDim.x), tiles - 1);
   if (lane_id() < kTiles && expert >= 0)
     ptx::tma_prefetch(gemm.weights.tiles + int64_t{expert} * tiles + tile, sizeof(packed::Tile));

@@ -119,7 +119,7 @@ class PrefillBlock {
       if (uniform(work.gemm) > 0)
         return load_staged(pipeline_, at, problem_.gemms[1], work,
                            workspace_.counters + work.counter);
-      if constexpr (Traits::kHopper)
+      if constexpr (Traits::kHopper && !Traits::kFp8)
         if (!problem_.gemms[0].gathered)
           return load_contiguous(pipeline_, at, problem_.gemms[0], work, rows_);
       load_gathered(pipeline_, at, problem_.gemms[0], work, [&](int token) {
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
 template <typename Traits>
 void launch_prefill(const Launcher& on, const KernelParams& p) {
   using SharedStorage = typename PrefillBlock<Traits>::SharedStorage;
-  static_assert(offsetof(SharedStorage, pipeline.stages) <= kPrefillFixedBytes);
+  static_assert(offsetof(SharedStorage, pipeline.stages) <= kPrefillFixedBytes + KernelShape::of<Traits>().scale_bytes);
   constexpr auto kernel = prefill_kernel<Traits>;
   on.allow_all_shared_memory<kernel>();
   const Problem& problem = p.problem;

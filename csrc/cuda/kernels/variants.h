@@ -40,6 +40,16 @@ struct PrefillNvfp4Sm80 : KernelTraits<T, T, Nvfp4Format, Mainloop::kMmaSync, Bl
   static constexpr int kCosts[] = {42, 14, 6};
 };
 
+// ---- W4A8. A k-tile has twice the weights, for as many MMAs.
+template <typename T>
+struct DecodeFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmma, BlockShape<4, 1, 48, 8>> {
+  static constexpr int kCosts[] = {48, 36, 3};
+};
+template <typename T>
+struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaStaggered, BlockShape<2, 1, 144, 8>> {
+  static constexpr int kCosts[] = {60, 20, 4};
+};
+
 // ---- 16-bit weights. A tile is 3.6 times as large, so a stage has fewer. L2 sets the least cost.
 template <typename T>
 struct DecodeFloat16Sm90 : KernelTraits<T, T, Float16Format, Mainloop::kWgmma, BlockShape<2, 1, 32, 8>> {
@@ -91,6 +101,7 @@ struct KernelShape {
   int consumers, warps;
   int stage_bytes, stage_weight_bytes, weight_tile_bytes;
   StageCosts costs;
+  int max_stages, scale_bytes;  // the latter in shared memory, before the stages
 
   template <typename Traits>
   static constexpr KernelShape of() {
@@ -100,7 +111,9 @@ struct KernelShape {
             sizeof(Traits::Stage::weights),
             sizeof(typename Traits::Format::Tile),
             {Traits::kTileTokens, Traits::kTokenStep, Traits::kCosts[0], Traits::kCosts[1],
-             Traits::kCosts[2]}};
+             Traits::kCosts[2]},
+            Traits::kFp8 ? kMaxFp8Stages : kMaxStages,
+            Traits::kFp8 ? round_up<int>(sizeof(typename Traits::Fp8Scales), 1024) : 0};
   }
 };
 

@@ -64,7 +64,9 @@ void fused_moe(const MoeParams& p, void* memory, Stream stream) {
   Routing& routing = problem.routing;
   for (; routing.first_token < p.tokens; routing.first_token += chunk) {
     routing.tokens = min<int64_t>(chunk, p.tokens - routing.first_token);
-    if (prepares_inputs(p))
+    if (p.down.w4a8)
+      round_inputs_to_fp8(on, problem, p.x);
+    else if (prepares_inputs(p))
       on.launch(
           p.dtype == DType::kBFloat16 ? prepare_routes_kernel<bf16> : prepare_routes_kernel<f16>,
           dim3(routing.row(routing.tokens, 0), ceil_div(p.hidden(), kThreads * kBlockSize)),
@@ -82,6 +84,7 @@ void grouped_moe(const GroupedMoeParams& p, void* memory, Stream stream) {
   const Launcher on(stream);
   Arena arena(memory);
   const Problem problem = problem_of(p, arena);
+  if (p.down.w4a8) round_inputs_to_fp8(on, problem, p.x);
   if (p.w4a4()) {
     const int blocks = on.blocks_for(p.groups.total_rows() * (p.hidden() / kBlockSize), kThreads);
     on.launch(

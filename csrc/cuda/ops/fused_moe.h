@@ -11,12 +11,12 @@ constexpr size_t kWorkspaceLimit = size_t{1} << 30;
 // Both projections, on `slots` rows of `dtype`.
 inline Problem mlp_problem(const Experts& e, const Groups& groups, int64_t slots, DType dtype,
                            const void* in, void* out, Arena& arena) {
-  // The activations between the two are padded to whole k-tiles.
-  const uint32_t pitch = e.down.k_tiles() * kRowBytes;
-  void* const activations = arena.take<char>(slots * pitch);
-  Gemm up = Gemm::of(e.gate_up, in, activations, dtype, dtype),
-       down = Gemm::of(e.down, activations, out, dtype, dtype);
-  up.out_pitch = down.in_pitch = pitch;
+  Gemm up = Gemm::of(e.gate_up, in, nullptr, dtype, dtype),
+       down = Gemm::of(e.down, nullptr, out, dtype, dtype);
+  // The activations between the two are 16-bit at first, and padded to whole k-tiles.
+  up.out_pitch = down.in_pitch = down.k_tiles * kRowBytes << e.down.w4a8;
+  down.in = up.out = arena.take<char>(slots * up.out_pitch);
+  if (e.down.w4a8) down.fp8_scales = arena.take<float>(slots * down.k_tiles * kStagedScaleRoom);
   up.bias_dtype = down.bias_dtype = DType::kFloat32;
 
   const bool gated = e.gate_up.gated;
@@ -33,20 +33,22 @@ inline Problem mlp_problem(const Experts& e, const Groups& groups, int64_t slots
 }
 
 // Whether the first GEMM reads x only after it has been weighted or rounded.
-inline bool prepares_inputs(const MoeParams& p) { return p.w4a4() || p.routes.weigh_inputs; }
+inline bool prepares_inputs(const MoeParams& p) { return p.w4a4() || p.down.w4a8 || p.routes.weigh_inputs; }
 
 // For the first chunk, of `tokens`.
 inline Problem problem_of(const MoeParams& p, int tokens, Arena& arena) {
-  const bool row_for_each_route = prepares_inputs(p) && !(p.w4a4() && p.same_input);
+  const bool row_for_each_route = p.w4a4() ? !p.same_input : p.routes.weigh_inputs;
   const Routing routing{p.routes, 0, tokens, row_for_each_route, p.out, p.shared_output};
   const int64_t routes = int64_t{tokens} * p.routes.fan_out(),
                 pitch = p.hidden() * size_of(p.dtype);
   const int64_t overflow_offset = p.dtype == DType::kFloat16 ? routes * pitch : 0;
   void* const products = arena.take<char>(routes * pitch + overflow_offset);
-  const void* const in =
-      prepares_inputs(p) ? arena.take<char>(routing.row(tokens, 0) * pitch) : p.x;
   const Groups groups{Groups::kContiguous, nullptr, false, p.routes.experts(), routes};
-  Problem problem = mlp_problem(p, groups, routes, p.dtype, in, products, arena);
+  Problem problem = mlp_problem(p, groups, routes, p.dtype, p.x, products, arena);
+  if (p.down.w4a8)
+    problem.gemms[0].take_fp8_inputs(routing.row(tokens, 0), arena);
+  else if (prepares_inputs(p))
+    problem.gemms[0].in = arena.take<char>(routing.row(tokens, 0) * pitch);
   problem.routing = routing, problem.gemms[0].gathered = true;
   problem.gemms[1].overflow_offset = overflow_offset;
   return problem;
@@ -56,6 +58,7 @@ inline Problem problem_of(const GroupedMoeParams& p, Arena& arena) {
   const int64_t rows = p.groups.total_rows();
   const void* const in = p.w4a4() ? arena.take<char>(rows * p.hidden() * size_of(p.dtype)) : p.x;
   Problem problem = mlp_problem(p, p.groups, rows, p.dtype, in, p.out, arena);
+  if (p.down.w4a8) problem.gemms[0].take_fp8_inputs(rows, arena);
   if (p.row_weights) problem.gemms[1].slot_scales = p.row_weights, problem.gemms[1].plain = false;
   return problem;
 }

@@ -5,11 +5,12 @@
 namespace moe::cuda {
 namespace {
 
-Problem problem_of(const GemmParams& p) {
+Problem problem_of(const GemmParams& p, Arena& arena) {
   Gemm gemm = Gemm::of(p.weights, p.x, p.out, p.dtype, p.dtype);
   gemm.biases[0] = gemm.biases[1] = p.bias, gemm.bias_dtype = p.bias_dtype;
   gemm.slot_scales = p.x_scale;
   gemm.plain = !p.bias && !p.x_scale;
+  if (p.weights.w4a8) gemm.take_fp8_inputs(p.groups.total_rows(), arena);
   return {{}, p.groups, p.dtype, 1, {gemm}, p.batch_invariant};
 }
 
@@ -17,14 +18,16 @@ Problem problem_of(const GemmParams& p) {
 
 size_t gemm_workspace_bytes(const GemmParams& p) {
   Arena arena;
-  Workspace::of(problem_of(p), arena);
+  Workspace::of(problem_of(p, arena), arena);
   return arena.bytes();
 }
 
 void gemm(const GemmParams& p, void* memory, Stream stream) {
-  const Problem problem = problem_of(p);
+  const Launcher on(stream);
   Arena arena(memory);
-  launch(Launcher(stream), problem, Workspace::of(problem, arena));
+  const Problem problem = problem_of(p, arena);
+  if (p.weights.w4a8) round_inputs_to_fp8(on, problem, p.x);
+  launch(on, problem, Workspace::of(problem, arena));
 }
 
 }  // namespace moe::cuda

@@ -79,6 +79,18 @@ MOE_DEVICE void named_barrier_sync(int threads) {
   asm volatile("barrier.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
 }
 
+// Also returns whether any thread has given true. A kernel that computes a name takes all 16.
+MOE_DEVICE bool named_barrier_any(int name, int threads, bool mine) {
+  int any;
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.s32 p, %3, 0;\nbarrier.red.or.aligned.pred p, %1, %2, p;\n"
+      "selp.s32 %0, 1, 0, p;\n}"
+      : "=r"(any)
+      : "r"(name), "r"(threads), "r"(int{mine})
+      : "memory");
+  return any;
+}
+
 // Lets the next cluster barrier publish the mbarriers that this thread has initialised.
 MOE_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

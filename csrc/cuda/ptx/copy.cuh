@@ -15,6 +15,14 @@ MOE_DEVICE void cp_async_16_if(bool wanted, uint32_t to, const void* from, bool 
       : "memory");
 }
 
+MOE_DEVICE void cp_async_4_if(bool wanted, uint32_t to, const void* from) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %2, 0;\n"
+      "@wanted cp.async.ca.shared.global [%0], [%1], 4;\n}" ::"r"(to),
+      "l"(from), "r"(int{wanted})
+      : "memory");
+}
+
 MOE_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Until only the last kPending of this thread's committed groups are under way.

@@ -36,6 +36,26 @@ MOE_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t factors, int half) {
   return product;
 }
 
+// Half by half. NaN wins, and the signs mean nothing. It needs sm_86.
+template <typename T>
+MOE_DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  if constexpr (kIsBf16<T>)
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Four E4M3 numbers. It saturates, keeps NaN, and needs sm_89.
+MOE_DEVICE uint32_t round_to_e4m3(float4 v) {
+  uint32_t bytes;
+  asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
+      : "=r"(bytes)
+      : "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+  return bytes;
+}
+
 // ---- Warp-level MMA: d += a * b ----
 
 template <typename T>

@@ -88,6 +88,19 @@ MOE_DEVICE uint32_t and_or(uint32_t x, uint32_t bits) {
   return x;
 }
 
+// x & kMask & ~cleared, likewise.
+template <uint32_t kMask>
+MOE_DEVICE uint32_t and_not(uint32_t x, uint32_t cleared) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x40;" : "+r"(x) : "n"(kMask), "r"(cleared));
+  return x;
+}
+
+// PRMT. Unlike __byte_perm, it does not mask its selectors.
+MOE_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
 // True in one lane. Unlike a test of the lane id, it lets ptxas issue uniform instructions
 // directly.
 MOE_DEVICE bool elect_one() {

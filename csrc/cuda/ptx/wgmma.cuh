@@ -17,7 +17,7 @@ MOE_DEVICE void wait() {
 // The compiler does not know that wait() writes the accumulators. This keeps their uses after it.
 MOE_DEVICE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
 
-// What descriptor() takes. Each k16 step along a row adds 2.
+// What descriptor() takes. Each MMA's 32 bytes along a row add 2.
 MOE_DEVICE uint32_t start_of(const void* rows) { return ptx::shared_address(rows) / 16 & 0x3FFF; }
 
 // Describes an operand: rows of 128 bytes along k, with the 128-byte swizzle, 1024 bytes for each 8
@@ -52,18 +52,20 @@ MOE_DEVICE uint64_t descriptor(uint32_t start) {
 #define MOE_NAME(i) ", %" #i
 #define MOE_BIND(i) , "+f"(d[i])
 
-#define MOE_ASM(type, n8s, a0, a1, a2, a3, b_, n)                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n%" #n "k16.f32." type "." type               \
+// Only 16-bit types take the last operand, which says whether B is transposed.
+#define MOE_ASM(k, type, last, n8s, a0, a1, a2, a3, b_, n)                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n%" #n k ".f32." type "." type             \
                " {%0" MOE_D##n8s(MOE_NAME) "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "},"  \
-               " %" #b_ ", 1, 1, 1, 0;"                                                       \
+               " %" #b_ ", 1, 1, 1" last ";"                                               \
                : "+f"(d[0]) MOE_D##n8s(MOE_BIND)                                           \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(8 * n8s))
 
 #define MOE_MMA(n8s, ...)                                                                  \
   template <typename T>                                                                       \
   MOE_DEVICE void mma(float (&d)[4 * n8s], const uint32_t (&a)[4], uint64_t b) {           \
-    if constexpr (kIsBf16<T>) MOE_ASM("bf16", n8s, __VA_ARGS__);                           \
-    else MOE_ASM("f16", n8s, __VA_ARGS__);                                                 \
+    if constexpr (sizeof(T) == 1) MOE_ASM("k32", "e4m3", "", n8s, __VA_ARGS__);            \
+    else if constexpr (kIsBf16<T>) MOE_ASM("k16", "bf16", ", 0", n8s, __VA_ARGS__);        \
+    else MOE_ASM("k16", "f16", ", 0", n8s, __VA_ARGS__);                                   \
   }
 
 MOE_MMA(1, 4, 5, 6, 7, 8, 9)

@@ -38,15 +38,15 @@ struct WeightTiling {
             k_tiles, 1,       FastDivisor(k_tiles)};
   }
 
-  // Cuts between any two n-tiles, but never in k: each sum then has one order, whatever the batch.
-  static WeightTiling with_whole_k(int n_tiles, int k_tiles) {
-    return {n_tiles, k_tiles, n_tiles, 1, 1, k_tiles, FastDivisor(1)};
+  // Cuts after every `step` n-tiles, but never in k: each sum then has one order, whatever the batch.
+  static WeightTiling with_whole_k(int n_tiles, int k_tiles, int step) {
+    return {n_tiles, k_tiles, ceil_div(n_tiles, step), step, 1, k_tiles, FastDivisor(1)};
   }
 
   MOE_INLINE int all_steps() const { return passes * steps; }
 };
 
-// What a stage costs a block, in clocks for each m64k16 MMA: max(least, fixed + each_n8 * n8s).
+// What a stage costs a block, in clocks for each m64 MMA: max(least, fixed + each_n8 * n8s).
 struct StageCosts {
   int tile_tokens, token_step;
   int least, fixed, each_n8;

@@ -152,10 +152,11 @@ class GemvBlockParts {
 
   static MOE_DEVICE void prefetch_rows(const void* matrix, int each, int rows, int k) {
     constexpr int kMostBytes = 96 << 10;  // more would leave L2 again before its turn
-    const int row = blockIdx.x * each + lane_id(), pitch = k * sizeof(T);
-    if constexpr (ptx::kFromSm90)
+    if constexpr (ptx::kFromSm90) {
+      const int row = blockIdx.x * each + lane_id(), pitch = k * sizeof(T);
       if (lane_id() < each && row < rows && lane_id() * pitch < kMostBytes)
         ptx::tma_prefetch(row_of(matrix, row, k), pitch);
+    }
   }
 
   template <int kInFlight>

@@ -1,0 +1,5 @@
+#include "cuda/kernels/prefill.cuh"
+
+namespace moe::cuda {
+template void launch_prefill<PrefillFp8Sm90<bf16>>(const Launcher&, const KernelParams&);
+}  // namespace moe::cuda
