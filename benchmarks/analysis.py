@@ -25,6 +25,14 @@ def headline(rows: list[Row]) -> dict[str, float]:
     }
 
 
+def shape_means(rows: list[Row]) -> dict[str, float]:
+    """Each shape's speed-up over all of its token counts. A shape with a failed cell has none."""
+    speedups: dict[str, list[float]] = {}
+    for row in rows:
+        speedups.setdefault(row["shape"], []).append(row["speedup"])
+    return {shape: statistics.geometric_mean(s) for shape, s in speedups.items() if all(s)}
+
+
 def cliffs(rows: list[Row]) -> dict[int, str]:
     """Remarks by token count, on one shape's times for ever longer prefixes of a batch.
 

@@ -1,6 +1,7 @@
 """The peers' compiled code, as pack_peers.sh packs it."""
 
 import argparse
+import fcntl
 import subprocess
 import sys
 import tarfile
@@ -25,9 +26,18 @@ def unpack(packed: Path, folder: Path) -> list[str]:
     """Returns the peers' versions."""
     if not (packed / "VERSIONS").exists():
         subprocess.run([HERE / "pack_peers.sh", packed], check=True)
-    with tarfile.open(packed / "peers.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return (packed / "VERSIONS").read_text().split()
+    versions = (packed / "VERSIONS").read_text()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Runs may share the folder, and must not write over a library that another has loaded.
+    with (folder / "VERSIONS").open("a+") as unpacked:
+        fcntl.flock(unpacked, fcntl.LOCK_EX)
+        unpacked.seek(0)
+        if unpacked.read() != versions:
+            with tarfile.open(packed / "peers.tar.xz") as archive:
+                archive.extractall(folder, filter="data")
+            unpacked.truncate(0)
+            unpacked.write(versions)
+    return versions.split()
 
 
 def load(folder: Path) -> None:

@@ -1,6 +1,7 @@
-"""Time the whole expert MoE through Paddle, beside the fastest exact peers and the floor.
+"""Time the whole expert MoE through Paddle, beside the fastest peers and the floor.
 
-Everyone gets the same weights, tokens and routing, and every result is checked against float32.
+Everyone gets the same tokens and routing, and the same weights if its format holds them. Every
+result is checked against float32. Set HUMMING_CACHE_DIR to keep Humming's kernels between runs.
 Needs a Hopper GPU, Paddle, and PyTorch 2.11 for CUDA 13.
 """
 
@@ -13,45 +14,54 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 import binaries
 import torch
-from analysis import Row, headline
-from problem import SHAPES, TOKENS, random_batch, shape_named
+from analysis import Row, headline, shape_means
+from problem import COMPARISONS, TOKENS, random_batch, shape_named
 from timing import floor_us, measure_machine
 
 HERE = Path(__file__).resolve().parent
-PEERS = ["marlin", "hum-idx", "hum-grp", "torch-bf16"]
 
 
-def run_workers(names: list[str], work: Path, timeout: float) -> None:
-    """All compile at once; then they are timed one after another."""
-    env = {
-        "HUMMING_CACHE_DIR": str(work / "jit"),
-        "HUMMING_TMP_DIR": str(work / "tmp"),
-        **os.environ,
-    }
+def run_workers(names: list[str], work: Path, cache: Path, args: argparse.Namespace) -> None:
+    """All compile at once; then they are timed one after another. One that hangs is stopped."""
+    # Humming's locks are in its temporary folder, so runs that share a cache must share that too.
+    env = {"HUMMING_CACHE_DIR": str(cache), "HUMMING_TMP_DIR": str(cache / "tmp"), **os.environ}
     env |= {"CUDA_MODULE_LOADING": "LAZY", "OMP_NUM_THREADS": "2"}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(HERE.parent)]))
     if nvcc := shutil.which("nvcc"):
         env.setdefault("CUDA_HOME", str(Path(nvcc).resolve().parents[1]))
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     command = [sys.executable, str(HERE / "worker.py")]
     workers = {
         name: subprocess.Popen([*command, name, str(work)], stdin=subprocess.PIPE, env=env)
         for name in names
     }
+
+    def stop_if_running(name: str, phase: str) -> None:
+        if workers[name].poll() is None:
+            workers[name].kill()
+            workers[name].wait()
+            print(f"{name} was still {phase} at the timeout, and was stopped", flush=True)
+
     try:
         for name, worker in workers.items():
             while worker.poll() is None and not (work / f"{name}.ready").exists():
-                if time.monotonic() > deadline:
-                    sys.exit(f"{name} was still compiling after {timeout} s")
+                if time.monotonic() - began > args.timeout:
+                    stop_if_running(name, "compiling")
                 time.sleep(0.2)
-        for worker in workers.values():
-            worker.communicate(b"go\n", timeout=deadline - time.monotonic())
+        print(f"[{time.monotonic() - began:3.0f} s] compiled", flush=True)
+        for name, worker in workers.items():
+            with suppress(subprocess.TimeoutExpired):
+                worker.communicate(b"go\n", timeout=args.turn_timeout)
+            stop_if_running(name, "being timed")
+            elapsed = time.monotonic() - began
+            print(f"[{elapsed:3.0f} s] {name} ended with status {worker.returncode}", flush=True)
     finally:
         for worker in workers.values():
             worker.kill()
@@ -63,7 +73,7 @@ def collect(args: argparse.Namespace, work: Path, machine: dict[str, Any]) -> li
         shape = shape_named(label)
         ids = random_batch(shape, max(args.tokens), args.skew).ids
         for tokens in args.tokens:
-            floor = floor_us(shape, ids[:tokens], machine)
+            floor = floor_us(shape, ids[:tokens], machine, fp8=args.precision == "w4a8")
             rows[label, tokens] = {
                 "shape": label,
                 "tokens": tokens,
@@ -83,9 +93,9 @@ def collect(args: argparse.Namespace, work: Path, machine: dict[str, Any]) -> li
 
 def print_table(rows: list[Row], names: list[str]) -> None:
     print("Microseconds; ! is a wrong result. The speed-up is over the best peer of the cell.")
-    print(
-        f"{'shape':<18}{'tokens':>6}" + "".join(f"{n:>11}" for n in ["floor", *names, "speed-up"])
-    )
+    titles = ["floor", *names, "speed-up"]
+    width = max(11, *(len(title) + 1 for title in titles))
+    print(f"{'shape':<18}{'tokens':>6}" + "".join(f"{title:>{width}}" for title in titles))
     for row in rows:
         results = [row["results"].get(name) for name in names]
         cells = [f"{'' if r['correct'] else '!'}{r['us']:.1f}" if r else "-" for r in results]
@@ -94,53 +104,97 @@ def print_table(rows: list[Row], names: list[str]) -> None:
             *cells,
             f"{row['speedup']:.2f}" if row["speedup"] else "-",
         ]
-        print(f"{row['shape']:<18}{row['tokens']:>6}" + "".join(f"{cell:>11}" for cell in cells))
-    for title, speedup in headline(rows).items():
+        print(f"{row['shape']:<18}{row['tokens']:>6}" + "".join(f"{c:>{width}}" for c in cells))
+    for title, speedup in (headline(rows) | shape_means(rows)).items():
         print(f"{title}: {speedup:.3f}x")
     if all(costs := [row["w4a4_cost"] for row in rows]):
         mean = statistics.geometric_mean(costs)
         print(f"W4A4 takes {mean:.3f}x the time of W4A16, and at most {max(costs):.3f}x")
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("fused_moe.json"))
-    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), help="names, or E,k,H,I")
+    parser.add_argument("--shapes", nargs="+", help="names, or E,k,H,I")
     parser.add_argument("--tokens", nargs="+", type=int, default=list(TOKENS))
     parser.add_argument("--skew", type=float, default=0.0, help="0.6 is like a trained router")
     parser.add_argument(
         "--precision",
-        choices=["w4a16", "w4a4"],
+        choices=["w4a16", "w4a8", "w4a4"],
         default="w4a16",
-        help="w4a4 also times ours that way, and compares the two",
+        help="w4a8 is beside the 8-bit peers; w4a4 also times ours that way, and compares the two",
     )
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--weights",
+        choices=["nvfp4", "mxfp4"],
+        default="nvfp4",
+        help="mxfp4 is beside the MXFP4 peers, in W4A16, and has shapes of its own",
+    )
+    parser.add_argument("--peers", nargs="*", help="by default, all of that precision and format")
     binaries.add_argument(parser)
-    parser.add_argument("--timeout", type=float, default=900, help="seconds")
+    parser.add_argument(
+        "--compile-only",
+        action="store_true",
+        help="only fill HUMMING_CACHE_DIR; that uses the GPU, so time nothing meanwhile",
+    )
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for all to compile")
+    parser.add_argument("--turn-timeout", type=float, default=300, help="seconds to time each")
     args = parser.parse_args()
 
-    machine = measure_machine()
-    found = (
-        d for p in ("paddlepaddle-gpu", "paddlepaddle", "torch") for d in distributions(name=p)
-    )
-    machine["packages"] = [f"{package.name}=={package.version}" for package in found]
-    torch.cuda.empty_cache()
+    if args.weights == "mxfp4":
+        if args.precision != "w4a16":
+            parser.error(f"--weights mxfp4 needs --precision w4a16, but got {args.precision}")
+        args.comparison = "MXFP4"
+    else:
+        args.comparison = "8-bit" if args.precision == "w4a8" else "exact"
+    shapes, peers = COMPARISONS[args.comparison]
+    args.shapes = args.shapes or shapes
+    args.peers = list(peers) if args.peers is None else args.peers
+    if not set(args.peers) <= set(peers):
+        parser.error(f"--peers must be among the {args.comparison} peers: {', '.join(peers)}")
+    if args.compile_only and not os.environ.get("HUMMING_CACHE_DIR"):
+        parser.error("--compile-only needs HUMMING_CACHE_DIR to be set")
+    return args
+
+
+def run(names: list[str], work: Path, args: argparse.Namespace) -> list[str]:
+    """Leaves the workers' results in `work`, and returns the peers' versions."""
+    cache = Path(os.environ.get("HUMMING_CACHE_DIR") or work / "jit").resolve()
+    # The paths of Humming's headers are part of its cache's keys, so they stay with the cache.
+    unpacked = cache / "peers"
+    versions = binaries.unpack(args.binaries, unpacked)
+    keys = ("shapes", "tokens", "skew", "comparison", "compile_only")
+    cells = {key: getattr(args, key) for key in keys} | {"binaries": str(unpacked)}
+    (work / "cells.json").write_text(json.dumps(cells))
+    run_workers(names, work, cache, args)
+    return versions
+
+
+def main() -> int:
+    args = parse_arguments()
     names = ["ours", *(["ours-w4a4"] if args.precision == "w4a4" else []), *args.peers]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         work = Path(folder)
-        machine["packages"] += binaries.unpack(args.binaries, work)
-        cells = {"shapes": args.shapes, "tokens": args.tokens, "skew": args.skew}
-        (work / "cells.json").write_text(json.dumps(cells))
-        run_workers(names, work, args.timeout)
+        if args.compile_only:
+            run([name for name in names if name.startswith("hum")], work, args)
+            return 0
+        machine = measure_machine()
+        found = (
+            d for p in ("paddlepaddle-gpu", "paddlepaddle", "torch") for d in distributions(name=p)
+        )
+        machine["packages"] = [f"{package.name}=={package.version}" for package in found]
+        torch.cuda.empty_cache()
+        machine["packages"] += run(names, work, args)
         rows = collect(args, work, machine)
 
-    args.output.write_text(
-        json.dumps({"machine": machine, "skew": args.skew, "rows": rows}, indent=1)
-    )
+    results = {"machine": machine, "skew": args.skew, "comparison": args.comparison, "rows": rows}
+    args.output.write_text(json.dumps(results, indent=1))
     print({key: round(v, 2) if isinstance(v, float) else v for key, v in machine.items()})
     print_table(rows, names)
     correct = sum(result["correct"] for row in rows for result in row["results"].values())
-    return 0 if correct == len(rows) * len(names) else 1
+    if failed := len(rows) * len(names) - correct:
+        print(f"Missing or wrong results, which the speed-ups leave out: {failed}")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

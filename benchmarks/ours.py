@@ -73,6 +73,9 @@ class Ours:
         self, shape: Shape, gate_up: Weight, down: Weight, precision: str = "w4a16"
     ) -> None:
         def rows(weight: Weight, index: slice) -> F.NVFP4Tensor:
+            if weight.mxfp4:
+                codes, scales = weight.codes[:, index], weight.mxfp4_scales()[:, index]
+                return F.mxfp4_to_nvfp4(to_paddle(codes), to_paddle(scales))
             parts = (weight.codes[:, index], weight.scales[:, index], weight.global_scale)
             return F.NVFP4Tensor(*map(to_paddle, parts))
 
@@ -83,6 +86,7 @@ class Ours:
             rows(down, slice(None)),
             up_input_scale=to_paddle(torch.tensor(UP_INPUT_SCALE)),
             down_input_scale=to_paddle(torch.tensor(DOWN_INPUT_SCALE)),
+            precision=precision,
         )
         self.precision = precision
 

@@ -1,4 +1,4 @@
-"""The fastest other exact NVFP4 MoEs on Hopper, each in the pipeline that vLLM builds around it."""
+"""The fastest other FP4 and FP8 MoEs on Hopper, each in the pipeline that vLLM builds around it."""
 
 import json
 import os
@@ -155,14 +155,19 @@ class Marlin(Peer):
 
 
 class Humming(Peer):
-    """Humming with its own heuristics, in the two pipelines that vLLM builds around it."""
+    """Humming with its own heuristics, in the two pipelines that vLLM builds around it.
+
+    It cannot pair scales for 16 weights with FP8 activations, so `a8` needs MXFP4.
+    """
 
     SWIGLU: ClassVar = {
         "activation_type": "binary_split",
         "activation_impl": "__fdividef(a * b, 1.f + __expf(-a))",
     }
 
-    def __init__(self, shape: Shape, gate_up: Weight, down: Weight, layout: str) -> None:
+    def __init__(
+        self, shape: Shape, gate_up: Weight, down: Weight, layout: str, a8: bool = False
+    ) -> None:
         from humming.ops import get_stream_k_locks_numel
         from humming.utils.nvrtc import get_nvrtc_library_path
 
@@ -171,7 +176,7 @@ class Humming(Peer):
         except RuntimeError:
             print("NVRTC not found: compiling with nvcc")
             os.environ["HUMMING_COMPILER"] = "nvcc"
-        self.shape, self.layout = shape, layout
+        self.shape, self.layout, self.a8 = shape, layout, a8
         self.compute = json.dumps(
             {"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": layout}
         )
@@ -183,23 +188,25 @@ class Humming(Peer):
         from humming.transform import prepare_and_transform_humming_tensors
 
         experts, n, k = weight.size
-        tensors = {
-            "weight": weight.codes.view(I32),
-            "weight_scale": weight.scales,
-            "weight_scale_2": weight.global_scale,
-        }
-        scaling = {
-            "bs_dtype": "float8e4m3",
-            "weight_scale_group_size": 16,
-            "weight_scale_2_type": "tensor",
-        }
+        tensors = {"weight": weight.codes.view(I32)}
+        if weight.mxfp4:
+            tensors["weight_scale"] = weight.mxfp4_scales().view(torch.float8_e8m0fnu)
+            scaling = {"bs_dtype": "float8e8m0", "weight_scale_group_size": 32}
+        else:
+            tensors |= {"weight_scale": weight.scales, "weight_scale_2": weight.global_scale}
+            scaling = {
+                "bs_dtype": "float8e4m3",
+                "weight_scale_group_size": 16,
+                "weight_scale_2_type": "tensor",
+            }
         config, packed = prepare_and_transform_humming_tensors(
             tensors,
             shape_n=n,
             shape_k=k,
             weight_schema=HummingWeightSchema(b_dtype="float4e2m1", **scaling),
-            input_schema=HummingInputSchema(a_dtype="bfloat16"),
+            input_schema=HummingInputSchema(a_dtype="float8e4m3" if self.a8 else "bfloat16"),
             num_experts=experts,
+            # Only its tiles are padded: inputs and outputs keep their sizes, so up follows gate.
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
             torch_dtype=BF16,
@@ -255,16 +262,18 @@ class Humming(Peer):
 
         for layer, (a, c) in enumerate(((x, wide), (wide, y))):
             config, tensors = self.layers[layer]
-            if layer:
-                source, a = a, empty(len(a), inter)
+            scale = empty(len(a), 1, dtype=torch.float32) if self.a8 else None
+            if layer or self.a8:  # one kernel for SiLU * up and for rounding to FP8
+                width, activation = (inter, self.SWIGLU) if layer else (hidden, {})
+                source, a = a, empty(len(a), width, dtype=FP8 if self.a8 else BF16)
                 steps.append(
                     partial(
                         may_process_input,
                         config,
                         source,
                         outputs=a,
-                        token_scales=None,
-                        **self.SWIGLU,
+                        token_scales=scale,
+                        **activation,
                     )
                 )
             gemm = partial(
@@ -272,7 +281,7 @@ class Humming(Peer):
                 config,
                 a,
                 outputs=c,
-                input_scale=None,
+                input_scale=scale,
                 locks=self.locks,
                 valid_shape_m=routes,
                 compute_config=self.compute,
@@ -311,9 +320,61 @@ class TorchGrouped(Peer):
         return Plan([permuted.step, run], out)
 
 
+class TorchGroupedFP8(Peer):
+    """PyTorch's grouped GEMM on weights expanded ahead of time to FP8, with a scale a row."""
+
+    def __init__(self, shape: Shape, gate_up: Weight, down: Weight) -> None:
+        self.shape = shape
+        self.layers = [self.expand(gate_up), self.expand(down)]
+
+    @staticmethod
+    def expand(weight: Weight) -> tuple[Tensor, Tensor]:
+        experts, n, k = weight.size
+        matrix, scales = empty(experts, n, k, dtype=FP8), empty(experts, n, dtype=torch.float32)
+        for expert in range(experts):
+            values = weight.dequantize(expert)
+            scales[expert] = values.abs().amax(dim=1) / 448
+            matrix[expert] = (values / scales[expert, :, None]).to(FP8)
+        return matrix.transpose(1, 2), scales
+
+    def plan(self, batch: Batch) -> Plan:
+        experts, topk, hidden, inter = self.shape
+        tokens, routes = len(batch.x), batch.ids.numel()
+        quantize = torch.ops._C.dynamic_per_token_scaled_fp8_quant
+        x = empty(tokens, hidden, dtype=FP8)
+        permuted = Permuted(x, batch.ids, experts)
+        ends, out = empty(experts, dtype=I32), torch.empty_like(batch.x)
+        act, act8 = empty(routes, inter), empty(routes, inter, dtype=FP8)
+        x_scale, row_scale, act_scale = (
+            empty(rows, dtype=torch.float32) for rows in (tokens, routes, routes)
+        )
+
+        def gemm(layer: int, a: Tensor, a_scale: Tensor) -> Tensor:
+            matrix, scales = self.layers[layer]
+            return torch._scaled_grouped_mm(
+                a, matrix, a_scale, scales, offs=ends, out_dtype=BF16, use_fast_accum=True
+            )
+
+        def run() -> None:
+            quantize(x, batch.x, x_scale.view(-1, 1), None)
+            permuted.step()
+            ends.copy_(permuted.offsets[1:])
+            torch.index_select(x_scale, 0, permuted.source // topk, out=row_scale)
+            torch.ops._C.silu_and_mul(act, gemm(0, permuted.x, row_scale))
+            quantize(act8, act, act_scale.view(-1, 1), None)
+            permuted.combine(gemm(1, act8, act_scale), batch.weights, out)
+
+        return Plan([run], out)
+
+
 PEERS: dict[str, Callable[[Shape, Weight, Weight], Peer]] = {
     "marlin": Marlin,
     "hum-idx": partial(Humming, layout="indexed"),
     "hum-grp": partial(Humming, layout="grouped_contiguous"),
     "torch-bf16": TorchGrouped,
+    "hum-mx-a8": partial(Humming, layout="indexed", a8=True),
+    "hum-mx-a8-grp": partial(Humming, layout="grouped_contiguous", a8=True),
+    "torch-fp8": TorchGroupedFP8,
+    "hum-mx": partial(Humming, layout="indexed"),
+    "hum-mx-grp": partial(Humming, layout="grouped_contiguous"),
 }

@@ -27,11 +27,46 @@ SHAPES = {
     "dsv3-ep8": Shape(32, 8, 7168, 2048),
     "ernie-21b": Shape(64, 6, 2560, 1536),
 }
+MXFP4_SHAPES = {
+    "gpt-oss-120b": Shape(128, 4, 2880, 2880),
+    "dsv4-flash-tp8": Shape(256, 6, 4096, 256),
+}
+NAMED_SHAPES = SHAPES | MXFP4_SHAPES
+
+
+class Comparison(NamedTuple):
+    shapes: list[str]
+    peers: dict[str, str]  # their titles, by name
+
+
+# By the kind of peer. Humming has FP8 activations for MXFP4 weights only.
+COMPARISONS = {
+    "exact": Comparison(
+        list(SHAPES),
+        {
+            "marlin": "Marlin",
+            "hum-idx": "Humming, indexed",
+            "hum-grp": "Humming, grouped",
+            "torch-bf16": "PyTorch bf16",
+        },
+    ),
+    "8-bit": Comparison(
+        list(SHAPES),
+        {
+            "hum-mx-a8": "Humming MXFP4, indexed",
+            "hum-mx-a8-grp": "Humming MXFP4, grouped",
+            "torch-fp8": "PyTorch FP8",
+        },
+    ),
+    "MXFP4": Comparison(
+        list(MXFP4_SHAPES), {"hum-mx": "Humming, indexed", "hum-mx-grp": "Humming, grouped"}
+    ),
+}
 
 
 def shape_named(name: str) -> Shape:
-    """One of SHAPES, or any other written as E,k,H,I."""
-    return SHAPES.get(name) or Shape(*map(int, name.split(",")))
+    """One of NAMED_SHAPES, or any other written as E,k,H,I."""
+    return NAMED_SHAPES.get(name) or Shape(*map(int, name.split(",")))
 
 
 def empty(*size: int, dtype: torch.dtype = BF16) -> Tensor:
@@ -45,6 +80,7 @@ class Weight:
     codes: Tensor  # uint8 [experts, n, k / 2], even k in the low nibble
     scales: Tensor  # E4M3 [experts, n, k / 16]
     global_scale: Tensor  # float32 [experts]
+    mxfp4: bool = False  # MXFP4 holds the same values, and is the format to load them from
 
     @property
     def size(self) -> tuple[int, int, int]:
@@ -59,20 +95,30 @@ class Weight:
         scales = self.scales[expert].float() * self.global_scale[expert]
         return (values * scales[..., None]).view(n, k)
 
+    def mxfp4_scales(self) -> Tensor:
+        """The E8M0 bytes, uint8 [experts, n, k / 32]."""
+        scales = self.scales.float()[..., ::2] * self.global_scale[:, None, None]
+        return (scales.log2().round() + 127).to(torch.uint8)
 
-def random_weight(experts: int, n: int, k: int) -> Weight:
+
+def random_weight(experts: int, n: int, k: int, mxfp4: bool = False) -> Weight:
     """With a gain near 1."""
     codes = torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, device=DEVICE)
     gain = empty(experts, dtype=torch.float32).uniform_(0.75, 1.25) / (800 * k**0.5)
-    scales = empty(experts, n, k // 16, dtype=torch.float32).uniform_(64, 448)
-    return Weight(codes, scales.to(FP8), gain)
+    if mxfp4:
+        exponents = torch.randint(6, 9, (experts, n, k // 32), dtype=I32, device=DEVICE)
+        scales = exponents.float().exp2().repeat_interleave(2, dim=-1)
+        gain = gain.log2().ceil().exp2()
+    else:
+        scales = empty(experts, n, k // 16, dtype=torch.float32).uniform_(64, 448)
+    return Weight(codes, scales.to(FP8), gain, mxfp4)
 
 
-def random_layer(shape: Shape) -> tuple[Weight, Weight]:
+def random_layer(shape: Shape, mxfp4: bool = False) -> tuple[Weight, Weight]:
     """Gate above up, and down. The same in every process."""
     torch.manual_seed(0)
-    gate_up = random_weight(shape.experts, 2 * shape.intermediate, shape.hidden)
-    return gate_up, random_weight(shape.experts, shape.hidden, shape.intermediate)
+    gate_up = random_weight(shape.experts, 2 * shape.intermediate, shape.hidden, mxfp4)
+    return gate_up, random_weight(shape.experts, shape.hidden, shape.intermediate, mxfp4)
 
 
 class Batch(NamedTuple):

@@ -10,17 +10,10 @@ import math
 from pathlib import Path
 
 import matplotlib
-from analysis import Row, headline
+from analysis import Row, headline, shape_means
 from matplotlib.figure import Figure
-from problem import SHAPES
+from problem import COMPARISONS, NAMED_SHAPES
 
-COLUMNS = {
-    "ours": "Ours",
-    "marlin": "Marlin",
-    "hum-idx": "Humming, indexed",
-    "hum-grp": "Humming, grouped",
-    "torch-bf16": "PyTorch bf16",
-}
 # Mid-tones on no background, which show on a white page and on a black one.
 INK = "#747c86"
 COLORS = ("#3b82d6", "#d9701a", "#1f9e78", "#c45bb0", "#a08c14")
@@ -48,14 +41,15 @@ def timing(result: Row | None) -> str:
     return microseconds(result["us"]) if result["correct"] else "wrong"
 
 
-def table(shapes: dict[str, list[Row]]) -> str:
-    header = ["Shape (E, k, H, I)", "Tokens", "Floor", *COLUMNS.values(), "Speed-up"]
+def table(shapes: dict[str, list[Row]], comparison: str) -> str:
+    columns = {"ours": "Ours", **COMPARISONS[comparison].peers}
+    header = ["Shape (E, k, H, I)", "Tokens", "Floor", *columns.values(), "Speed-up"]
     lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
     for label, rows in shapes.items():
-        title = f"{label} {tuple(SHAPES[label])}" if label in SHAPES else label
+        title = f"{label} {tuple(NAMED_SHAPES[label])}" if label in NAMED_SHAPES else label
         for row in rows:
             cell = [title if row is rows[0] else "", str(row["tokens"])]
-            times = [timing(row["results"].get(name)) for name in COLUMNS]
+            times = [timing(row["results"].get(name)) for name in columns]
             speedup = f"{row['speedup']:.2f}" if row["speedup"] else "-"
             lines.append([*cell, microseconds(row["floor_us"]), *times, speedup])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -67,7 +61,7 @@ def over_floor(row: Row) -> float:
 
 
 @matplotlib.rc_context(STYLE)
-def draw(shapes: dict[str, list[Row]], caption: str, path: Path) -> None:
+def draw(shapes: dict[str, list[Row]], comparison: str, caption: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2, sharex=True)
     looks = zip(itertools.cycle(COLORS), itertools.cycle("os^D"))
@@ -75,7 +69,7 @@ def draw(shapes: dict[str, list[Row]], caption: str, path: Path) -> None:
         tokens, look = [row["tokens"] for row in rows], {"color": color, "marker": marker}
         left.plot(tokens, [row["speedup"] or math.nan for row in rows], label=label, **look)
         right.plot(tokens, [over_floor(row) for row in rows], **look)
-    left.set_title("Speed-up over the best exact peer (higher is better)")
+    left.set_title(f"Speed-up over the best {comparison} peer (higher is better)")
     right.set_title("Our time over the floor (lower is better)")
     ticks = sorted({row["tokens"] for rows in shapes.values() for row in rows})
     for axes in (left, right):
@@ -103,12 +97,13 @@ def main() -> None:
         rows.sort(key=lambda row: row["tokens"])
     routing = f"routing with skew {run['skew']}" if run["skew"] else "uniform routing"
     caption = f"{run['machine']['gpu']}, {routing}"
+    comparison = run.get("comparison", "exact")
     print(caption)
-    for title, speedup in headline(run["rows"]).items():
+    for title, speedup in (headline(run["rows"]) | shape_means(run["rows"])).items():
         print(f"{title}: {speedup:.2f}x")
-    print(f"\n{table(shapes)}")
+    print(f"\n{table(shapes, comparison)}")
     if args.chart:
-        draw(shapes, caption, args.chart)
+        draw(shapes, comparison, caption, args.chart)
 
 
 if __name__ == "__main__":

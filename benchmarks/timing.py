@@ -62,9 +62,9 @@ def measure_machine() -> dict[str, Any]:
     }
 
 
-def floor_us(shape: Shape, ids: torch.Tensor, machine: dict[str, Any]) -> float:
-    """The larger of bytes over copy bandwidth, and FLOPs over cuBLAS's bf16 rate."""
+def floor_us(shape: Shape, ids: torch.Tensor, machine: dict[str, Any], fp8: bool = False) -> float:
+    """The larger of bytes over copy bandwidth, and FLOPs over cuBLAS's bf16 rate, or twice it."""
     per_expert = 3 * shape.hidden * shape.intermediate
     traffic = ids.unique().numel() * per_expert * (1 / 2 + 1 / 16) + 2 * len(ids) * shape.hidden * 2
-    flops = 2 * ids.numel() * per_expert
-    return max(traffic / machine["copy_tb_s"], flops / machine["bf16_tflops"]) / 1e6
+    flops, tflops = 2 * ids.numel() * per_expert, machine["bf16_tflops"] * (2 if fp8 else 1)
+    return max(traffic / machine["copy_tb_s"], flops / tflops) / 1e6

@@ -51,3 +51,9 @@ def test_headline_takes_geometric_means():
 
 def test_headline_leaves_out_groups_that_are_empty_or_have_a_failed_cell():
     assert headline({1: 2, 8: None}) == pytest.approx({"1 token": 2})
+
+
+def test_each_shape_has_its_own_mean_unless_a_cell_of_it_failed():
+    cells = [("a", 1), ("b", 2), ("c", 3), ("a", 4), ("b", None)]
+    rows = [{"shape": shape, "speedup": speedup} for shape, speedup in cells]
+    assert analysis["shape_means"](rows) == pytest.approx({"a": 2, "c": 3})
