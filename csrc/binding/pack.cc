@@ -24,7 +24,8 @@ std::vector<DataType> pack_dtypes(const DataType&, const DataType&,
 
 // A second matrix, if given, supplies the odd rows. `names` are for messages.
 std::vector<Tensor> pack(const Tensor& codes, const Tensor& scales, const OptionalTensor& odd_codes,
-                         const OptionalTensor& odd_scales, const std::vector<std::string>& names) {
+                         const OptionalTensor& odd_scales, const std::vector<std::string>& names,
+                         bool w4a8) {
   const int parts = odd_codes && odd_scales ? 2 : 1;
   Call call(codes, names.at(0));
   const Shape shape = nvfp4_shape(codes, scales, names[0] + ".");
@@ -41,7 +42,7 @@ std::vector<Tensor> pack(const Tensor& codes, const Tensor& scales, const Option
     p.scales[part] = call.input<uint8_t>(s, names[part] + ".scales");
   }
   p.matrices = count_of(ending_in(shape, 2));
-  p.parts = parts, p.rows = shape.end()[-2], p.k = shape.back();
+  p.parts = parts, p.rows = shape.end()[-2], p.k = shape.back(), p.w4a8 = w4a8;
   Tensor tiles =
       call.empty(packed_shape(ending_in(shape, 2), parts * p.rows, p.k), DataType::UINT8);
   p.tiles = data_of<packed::Tile>(tiles);
@@ -49,7 +50,8 @@ std::vector<Tensor> pack(const Tensor& codes, const Tensor& scales, const Option
   return {tiles};
 }
 
-std::vector<Shape> unpack_shapes(const Shape& tiles, int64_t rows, int64_t k, int64_t, int64_t) {
+std::vector<Shape> unpack_shapes(const Shape& tiles, int64_t rows, int64_t k, int64_t, int64_t,
+                                 bool) {
   return {ending_in(tiles, 3, {rows, k / 2}), ending_in(tiles, 3, {rows, k / kBlockSize})};
 }
 
@@ -57,7 +59,7 @@ std::vector<DataType> unpack_dtypes(const DataType&) { return {DataType::UINT8, 
 
 // Gives back one of the `parts` matrices whose rows alternate in `tiles`.
 std::vector<Tensor> unpack(const Tensor& tiles, int64_t rows, int64_t k, int64_t parts,
-                           int64_t part) {
+                           int64_t part, bool w4a8) {
   Call call(tiles, "the packed weight");
   require_width(rows, "N");
   require_width(k, "K");
@@ -66,15 +68,31 @@ std::vector<Tensor> unpack(const Tensor& tiles, int64_t rows, int64_t k, int64_t
   RepackParams p{};
   p.tiles = tiles_of(call, tiles, "the packed weight", matrices, parts * rows, k);
 
-  const std::vector<Shape> shapes = unpack_shapes(tiles.shape(), rows, k, parts, part);
+  const std::vector<Shape> shapes = unpack_shapes(tiles.shape(), rows, k, parts, part, w4a8);
   Tensor codes = call.empty(shapes[0], DataType::UINT8);
   Tensor scales = call.empty(shapes[1], DataType::UINT8);
   p.codes[part] = data_of<BlockCodes>(codes);
   p.scales[part] = data_of<uint8_t>(scales);
   p.matrices = count_of(matrices);
-  p.parts = parts, p.rows = rows, p.k = k;
+  p.parts = parts, p.rows = rows, p.k = k, p.w4a8 = w4a8;
   if (p.matrices > 0) call.run(p, cpu::unpack, [&](auto stream) { cuda::unpack(p, stream); });
   return {codes, scales};
+}
+
+std::vector<Tensor> pack_v1(const Tensor& codes, const Tensor& scales,
+                            const OptionalTensor& odd_codes, const OptionalTensor& odd_scales,
+                            const std::vector<std::string>& names) {
+  return pack(codes, scales, odd_codes, odd_scales, names, false);
+}
+
+std::vector<Tensor> unpack_v1(const Tensor& tiles, int64_t rows, int64_t k, int64_t parts,
+                              int64_t part) {
+  return unpack(tiles, rows, k, parts, part, false);
+}
+
+std::vector<Shape> unpack_v1_shapes(const Shape& tiles, int64_t rows, int64_t k, int64_t parts,
+                                    int64_t part) {
+  return unpack_shapes(tiles, rows, k, parts, part, false);
 }
 
 }  // namespace
@@ -94,11 +112,29 @@ void pack_or_refuse(Call& call, const RepackParams& p, const std::vector<std::st
 
 }  // namespace moe::binding
 
+PD_BUILD_OP(moe_ops_pack_v2)
+    .Inputs({"codes", "scales", paddle::Optional("odd_codes"), paddle::Optional("odd_scales")})
+    .Attrs({"names: std::vector<std::string>", "w4a8: bool"})
+    .Outputs({"tiles"})
+    .SetKernelFn(PD_KERNEL(moe::binding::pack))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::pack_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::pack_dtypes));
+
+PD_BUILD_OP(moe_ops_unpack_v2)
+    .Inputs({"tiles"})
+    .Attrs({"rows: int64_t", "k: int64_t", "parts: int64_t", "part: int64_t", "w4a8: bool"})
+    .Outputs({"codes", "scales"})
+    .SetKernelFn(PD_KERNEL(moe::binding::unpack))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::unpack_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::unpack_dtypes));
+
+// Programs that were exported by release 1 hold these signatures.
+
 PD_BUILD_OP(moe_ops_pack)
     .Inputs({"codes", "scales", paddle::Optional("odd_codes"), paddle::Optional("odd_scales")})
     .Attrs({"names: std::vector<std::string>"})
     .Outputs({"units"})
-    .SetKernelFn(PD_KERNEL(moe::binding::pack))
+    .SetKernelFn(PD_KERNEL(moe::binding::pack_v1))
     .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::pack_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::pack_dtypes));
 
@@ -106,6 +142,6 @@ PD_BUILD_OP(moe_ops_unpack)
     .Inputs({"units"})
     .Attrs({"rows: int64_t", "k: int64_t", "parts: int64_t", "part: int64_t"})
     .Outputs({"codes", "scales"})
-    .SetKernelFn(PD_KERNEL(moe::binding::unpack))
-    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::unpack_shapes))
+    .SetKernelFn(PD_KERNEL(moe::binding::unpack_v1))
+    .SetInferShapeFn(PD_INFER_SHAPE(moe::binding::unpack_v1_shapes))
     .SetInferDtypeFn(PD_INFER_DTYPE(moe::binding::unpack_dtypes));

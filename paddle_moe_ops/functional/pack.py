@@ -57,7 +57,7 @@ class PackedWeight:
 
     def _unpack(self, matrix: int) -> NVFP4Tensor:
         sizes = (self._rows, self._k, len(self._global_scales), matrix)
-        codes, scales = _native.call("unpack", {"units": self._tiles}, *sizes)
+        codes, scales = _native.call("unpack_v2", {"tiles": self._tiles}, *sizes, self._w4a8)
         return NVFP4Tensor(codes, scales, clone(self._global_scales[matrix]))
 
     def _matrix_write(self, matrix: int, codes: Tensor, scales: Tensor) -> Write:
@@ -65,7 +65,7 @@ class PackedWeight:
         new = NVFP4Tensor(codes, scales, self._global_scales[matrix])
         indices = range(len(self._global_scales))
         matrices = {f"matrix {i}": new if i == matrix else self._unpack(i) for i in indices}
-        return Write(self._tiles, _pack_tiles(matrices))
+        return Write(self._tiles, _pack_tiles(matrices, self._w4a8))
 
     def _expert_writes(self, indices: list[int], stacks: dict[str, NVFP4Tensor]) -> list[Write]:
         """Replace the experts at `indices`. `stacks` has each interleaved matrix, by its name."""
@@ -80,7 +80,7 @@ class PackedWeight:
         for (name, q), held in zip(stacks.items(), self._global_scales, strict=True):
             require_beside(name, q.codes, held)
             writes.append(Write(held, _global_scale_like(held, name, q), indices))
-        return [*writes, Write(self._tiles, _pack_tiles(stacks), indices)]
+        return [*writes, Write(self._tiles, _pack_tiles(stacks, self._w4a8), indices)]
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         scales = tuple(map(change, self._global_scales))
@@ -126,16 +126,16 @@ def _global_scale_like(held: Tensor, name: str, q: NVFP4Tensor) -> Tensor:
     return upload(scales.copy(), held.place)
 
 
-def _pack_tiles(matrices: dict[str, NVFP4Tensor]) -> Tensor:
+def _pack_tiles(matrices: dict[str, NVFP4Tensor], w4a8: bool) -> Tensor:
     """Interleaves the rows of one or two matrices. Their names are for messages."""
     even, *odd = matrices.values()
     odd_tensors = (odd[0].codes, odd[0].scales) if odd else (None, None)
     tensors = {"codes": even.codes, "scales": even.scales}
-    return _native.call("pack", tensors, *odd_tensors, list(matrices))[0]
+    return _native.call("pack_v2", tensors, *odd_tensors, list(matrices), w4a8)[0]
 
 
 def _pack(matrices: dict[str, NVFP4Tensor], w4a8: bool) -> PackedWeight:
-    tiles = _pack_tiles(matrices)
+    tiles = _pack_tiles(matrices, w4a8)
     rows, k = next(iter(matrices.values())).shape[-2:]
     global_scales = tuple(clone(q.global_scale) for q in matrices.values())
     return PackedWeight(tiles, global_scales, rows, k, w4a8)
@@ -146,6 +146,7 @@ def pack_weight(q: NVFP4Tensor, *, precision: str = "w4a16") -> PackedWeight:
 
     Waits for the device, to refuse NaN and negative block scales with a `ValueError`.
     A pack for the `precision` "w4a8" serves that alone, and any other serves both of the others.
+    On a GPU, the operators run "w4a8" only with Hopper's kernels.
     """
     require_type("q", q, NVFP4Tensor)
     if len(q.shape) > 3:

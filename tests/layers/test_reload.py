@@ -167,7 +167,7 @@ class NearlyLoaded:
 
 def before_packing(monkeypatch, action):
     def call(op, *args, original=_native.call, **kwargs):
-        if op == "pack":
+        if op == "pack_v2":
             action()
         return original(op, *args, **kwargs)
 
@@ -300,7 +300,7 @@ def test_loading_a_layer_through_its_parent_costs_the_same_however_many_there_ar
         return total
 
     few, many = work_to_load_twice(4), work_to_load_twice(32)
-    assert few.keys() >= {"pack", "unpack", "upload"}
+    assert few.keys() >= {"pack_v2", "unpack_v2", "upload"}
     assert many == {kind: 8 * count for kind, count in few.items()}
 
 

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cpu/simd/isa.h"
+#include "formats/packed_fp8.h"
 
 namespace moe::cpu {
 namespace {
@@ -49,13 +50,17 @@ MOE_TARGET inline Shorts opaque(int16_t value) {
 // packed::pair_of makes the code 0.5 a subnormal, which can take a CPU a hundred cycles to
 // multiply. So this adds 32 to the exponents: 0x1000 to a normal number, 0x0FC0 to that
 // subnormal, whose bits are 0x40, and nothing to zero.
+MOE_TARGET inline Words raise_pair(Words words) {
+  const Shorts raise = Shorts(words & 0x01C001C0) * opaque(0x3F), most = opaque(0x1000);
+  return (words & packed::kPairBits) + Words(raise < most ? raise : most);
+}
+
 MOE_TARGET inline Words pair_of(Words words, int pair) {
   if (pair == 3)
     words = Words(Halves(words & 0x001B001B) * Halves(opaque(0x1084)));
   else if (pair > 0)
     words = rotate_right(words, 3 * pair);
-  const Shorts raise = Shorts(words & 0x01C001C0) * opaque(0x3F), most = opaque(0x1000);
-  return (words & packed::kPairBits) + Words(raise < most ? raise : most);
+  return raise_pair(words);
 }
 
 // From the words of two steps, the scales of the even and the odd rows in one of them.
@@ -92,12 +97,53 @@ MOE_TARGET inline void dequantize(const packed::Tile& tile, int quad, Strip& str
 }
 
 // To three bits of mantissa, with ties to even.
-MOE_TARGET inline void round_to_e4m3(Strip& strip) {
-  for (auto& vectors : strip)
-    for (Floats& weights : vectors) {
-      const Words bits = Words(weights);
-      weights = Floats((bits + 0x7FFFF + (bits >> 20 & 1)) & 0xFFF00000);
+MOE_TARGET inline Words round_to_e4m3(Floats weights) {
+  const Words bits = Words(weights);
+  return (bits + 0x7FFFF + (bits >> 20 & 1)) & 0xFFF00000;
+}
+
+// From packed_fp8.h's scale in the lowest byte of each word. Only byte 0 is no normal number, and
+// the magnitudes under that are cleared.
+MOE_TARGET inline Floats fp8_scales_of(Words bytes) {
+  using packed::E4M3, packed_fp8::kFaintBit;
+  static_assert(2 * packed_fp8::kDivisor == 1 << 4 && packed_fp8::kFaintGain == 1 << 8);
+  constexpr uint32_t kRebias = (E4M3::kRebias << E4M3::kShift) + ((kExponentShift + 4) << 23);
+  const Words faint = (bytes & kFaintBit) * ((8 << 23) / kFaintBit);
+  return Floats(((bytes & (kFaintBit - 1)) << E4M3::kShift) + kRebias - faint);
+}
+
+// Eight neighbours along k, from a word of packed_fp8.h in each lane.
+MOE_TARGET inline void dequantize_fp8_words(Words words, Floats scales, Floats (*strip)[kVectors],
+                                            int column) {
+#pragma GCC unroll 8
+  for (int code = 0; code < 8; ++code) {
+    const Words both = raise_pair((words >> 4 * (code % 4) & 0x00070007) << 6);
+    const Floats magnitudes = Floats(code < 4 ? both << 16 : both & 0xFFFF0000);
+    const Words signs = words << (31 - packed_fp8::sign_bit(code)) & 0x80000000;
+    strip[code][column] = Floats(round_to_e4m3(magnitudes * scales) | signs);
+  }
+}
+
+// As dequantize, for W4A8.
+MOE_TARGET inline void dequantize_fp8(const packed::Tile& tile, int quad, Strip& strip,
+                                      int column) {
+  const auto scale_words = load_columns(tile.scales[quad], sizeof(tile.scales[0]));
+  for (int step = 0; step < kSteps; ++step) {
+    const Doublewords word =
+        Doublewords(scale_words.column[step / 2]) >> 32 * (step % 2) & 0xFFFFFFFF;
+    const Words bytes = Words(word | word >> 16 << 32);
+    const Floats scales[2] = {fp8_scales_of(bytes), fp8_scales_of(bytes >> 8)};
+    for (int half = 0; half < 2; ++half) {
+      const auto& first = tile.codes[half][4 * quad + step];
+      const auto words = load_columns(first, 4 * sizeof(first));
+      // A quad's rows 0 and 1, and its rows 2 and 3.
+      const auto low = Doublewords(words.column[0]), high = Doublewords(words.column[1]);
+      const Words even = Words((low & 0xFFFFFFFF) | high << 32);
+      const Words odd = Words(low >> 32 | (high & 0xFFFFFFFF00000000));
+      dequantize_fp8_words(even, scales[0], &strip[step * kBlockSize + 8 * half], column);
+      dequantize_fp8_words(odd, scales[1], &strip[step * kBlockSize + 8 * half], column + 1);
     }
+  }
 }
 
 // Adds the strip's products with the rows from `row` on, kRows at a time and then fewer.
@@ -138,9 +184,13 @@ MOE_TARGET void multiply_tiles(const TileProduct& p) {
   for (int first_k = 0; first_k < p.k; first_k += kTileK, ++tile) {
     for (int quad = 0; quad < kQuads; quad += kLanes) {
       prefetch(tile, quad / kLanes);
-      dequantize(*tile, quad, strip, 0);
-      dequantize(*tile, quad + kLanes / 2, strip, 2);
-      if (p.w4a8) round_to_e4m3(strip);
+      if (p.w4a8) {
+        dequantize_fp8(*tile, quad, strip, 0);
+        dequantize_fp8(*tile, quad + kLanes / 2, strip, 2);
+      } else {
+        dequantize(*tile, quad, strip, 0);
+        dequantize(*tile, quad + kLanes / 2, strip, 2);
+      }
       accumulate<kRows>(p, strip, quad, first_k, 0);
     }
   }
