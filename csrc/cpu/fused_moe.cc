@@ -32,13 +32,13 @@ void round_blocks(std::vector<float>& x, float input_scale) {
   for (size_t i = 0; i < x.size(); i += kBlockSize) round_block(&x[i], 1 / input_scale);
 }
 
-void project_up(const Experts& e, Group& group, int n_tile) {
+void project_up(const Experts& e, const Matmul& multiply, Group& group, int n_tile) {
   const bool gated = e.gate_up.gated;
   const Epilogue gate{e.up_input_scale, e.gate_bias, e.intermediate()};
   const Epilogue up{e.up_input_scale, e.up_bias, e.intermediate()};
   const int parts = gated ? 2 : 1, first = n_tile * kTileN / parts;
   float* out = group.activations.data();
-  for (const TileSums& sums : multiply(e.gate_up, group.expert, n_tile, group.inputs)) {
+  for (const TileSums& sums : multiply(group.expert, n_tile, group.inputs)) {
     for (int j = 0; j < rows_in(e.gate_up, n_tile) / parts; ++j) {
       const float linear = up(sums[parts * j + parts - 1], group.expert, first + j);
       out[first + j] = gated ? e.activation(gate(sums[2 * j], group.expert, first + j), linear)
@@ -55,8 +55,9 @@ void activate(const Experts& e, std::vector<Group>& groups) {
     if (e.w4a4()) round_blocks(groups[i].inputs, e.up_input_scale[groups[i].expert]);
   });
   const int n_tiles = e.gate_up.n_tiles();
+  const Matmul multiply(e.gate_up);
   parallel_for(groups.size() * n_tiles, 1, [&](int64_t task, int64_t) {
-    project_up(e, groups[task / n_tiles], task % n_tiles);
+    project_up(e, multiply, groups[task / n_tiles], task % n_tiles);
   });
   if (e.w4a4())
     parallel_for(groups.size(), 1, [&](int64_t i, int64_t) {
@@ -70,11 +71,12 @@ void activate(const Experts& e, std::vector<Group>& groups) {
 
 // Calls use(row of the group, first column, how many, their values).
 template <typename Use>
-void project_down(const Experts& e, const Group& group, int n_tile, Use use) {
+void project_down(const Experts& e, const Matmul& multiply, const Group& group, int n_tile,
+                  Use use) {
   const Epilogue down{e.down_input_scale, e.down_bias, e.hidden()};
   const int first = n_tile * kTileN, columns = rows_in(e.down, n_tile);
   int row = 0;
-  for (TileSums& sums : multiply(e.down, group.expert, n_tile, group.activations)) {
+  for (TileSums& sums : multiply(group.expert, n_tile, group.activations)) {
     for (int j = 0; j < columns; ++j) sums[j] = down(sums[j], group.expert, first + j);
     use(row++, first, columns, sums.data());
   }
@@ -116,13 +118,15 @@ void run_tokens(const MoeParams& p, int64_t first_token, int64_t tokens) {
 
   // A thread owns some columns of the output, and adds the experts to them in order.
   std::vector<float> out = weighted_shared_output(p, first_token, tokens);
+  const Matmul multiply(p.down);
   parallel_for(p.down.n_tiles(), 1, [&](int64_t n_tile, int64_t) {
     for (const Group& group : groups)
-      project_down(p, group, n_tile, [&](int row, int first, int columns, const float* values) {
-        const Route route = routes[group.expert][row];
-        for (int j = 0; j < columns; ++j)
-          out[route.token * p.hidden() + first + j] += route.weight * values[j];
-      });
+      project_down(p, multiply, group, n_tile,
+                   [&](int row, int first, int columns, const float* values) {
+                     const Route route = routes[group.expert][row];
+                     for (int j = 0; j < columns; ++j)
+                       out[route.token * p.hidden() + first + j] += route.weight * values[j];
+                   });
   });
   narrow(out.data(), out.size(), p.out, p.dtype, first_token * p.hidden());
 }
@@ -139,6 +143,7 @@ void fused_moe(const MoeParams& p) {
 
 void grouped_moe(const GroupedMoeParams& p) {
   const int n_tiles = p.down.n_tiles();
+  const Matmul multiply(p.down);
   for_each_batch(p.groups, p.hidden() + p.intermediate(), [&](const std::vector<Tile>& tiles) {
     std::vector<Group> groups;
     for (const Tile& tile : tiles)
@@ -147,7 +152,7 @@ void grouped_moe(const GroupedMoeParams& p) {
     activate(p, groups);
     parallel_for(tiles.size() * n_tiles, 1, [&](int64_t task, int64_t) {
       const int64_t first_row = tiles[task / n_tiles].first;
-      project_down(p, groups[task / n_tiles], task % n_tiles,
+      project_down(p, multiply, groups[task / n_tiles], task % n_tiles,
                    [&](int row, int first, int columns, float* values) {
                      if (p.row_weights)
                        for (int j = 0; j < columns; ++j)

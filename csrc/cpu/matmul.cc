@@ -7,12 +7,12 @@
 namespace moe::cpu {
 namespace {
 
-std::vector<TileSums> multiply_nvfp4(const Weights& w, int64_t matrix, int n_tile,
-                                     const std::vector<float>& inputs) {
+std::vector<TileSums> multiply_nvfp4(TileKernel kernel, const Weights& w, int64_t matrix,
+                                     int n_tile, const std::vector<float>& inputs) {
   const packed::Tile* tiles = w.tiles + (matrix * w.n_tiles() + n_tile) * w.k_tiles();
   const int64_t rows = inputs.size() / w.k;
   std::vector<TileSums> sums(rows);
-  multiply({tiles, inputs.data(), rows, w.k, w.w4a8, sums.data()});
+  kernel({tiles, inputs.data(), rows, w.k, w.w4a8, sums.data()});
   TileSums scales{};
   for (int row = 0; row < rows_in(w, n_tile); ++row)
     scales[row] = w.scales[row % 2].at(matrix, (n_tile * kTileN + row) >> w.gated);
@@ -52,10 +52,10 @@ std::vector<float> inputs_for(const Weights& weights, const void* x, DType dtype
   return inputs;
 }
 
-std::vector<TileSums> multiply(const Weights& weights, int64_t matrix, int n_tile,
-                               const std::vector<float>& inputs) {
-  return weights.format == Weights::kNvfp4 ? multiply_nvfp4(weights, matrix, n_tile, inputs)
-                                           : multiply_floats(weights, matrix, n_tile, inputs);
+std::vector<TileSums> Matmul::operator()(int64_t matrix, int n_tile,
+                                         const std::vector<float>& inputs) const {
+  return kernel_ ? multiply_nvfp4(kernel_, weights_, matrix, n_tile, inputs)
+                 : multiply_floats(weights_, matrix, n_tile, inputs);
 }
 
 void for_each_batch(const Groups& groups, int64_t floats_per_row,

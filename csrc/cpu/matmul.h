@@ -22,9 +22,20 @@ inline int rows_in(const Weights& weights, int n_tile) {
 std::vector<float> inputs_for(const Weights& weights, const void* x, DType dtype, int64_t first_row,
                               int64_t rows);
 
-// One n-tile of one matrix times each row of `inputs`. NVFP4's global scales are applied.
-std::vector<TileSums> multiply(const Weights& weights, int64_t matrix, int n_tile,
-                               const std::vector<float>& inputs);
+// Weights, and their kernel. Choosing that reads the environment, so tasks share one of these.
+class Matmul {
+ public:
+  explicit Matmul(const Weights& weights)
+      : weights_(weights), kernel_(weights.format == Weights::kNvfp4 ? choose_kernel() : nullptr) {}
+
+  // One n-tile of one matrix times each row of `inputs`. NVFP4's global scales are applied.
+  std::vector<TileSums> operator()(int64_t matrix, int n_tile,
+                                   const std::vector<float>& inputs) const;
+
+ private:
+  const Weights& weights_;
+  TileKernel kernel_;
+};
 
 // Neighbouring rows of one group.
 struct Tile {

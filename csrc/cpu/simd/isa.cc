@@ -6,10 +6,10 @@
 
 namespace moe::cpu {
 
-void multiply(const TileProduct& p) {
+TileKernel choose_kernel() {
   const struct {
     const char* name;
-    void (*multiply)(const TileProduct&);
+    TileKernel multiply;
     bool supported;
   } kernels[] = {
       {"avx512", avx512::multiply, __builtin_cpu_supports("avx512bw") != 0},
@@ -20,7 +20,7 @@ void multiply(const TileProduct& p) {
   std::string names;
   for (const auto& kernel : kernels) {
     if (!kernel.supported) continue;
-    if (!forced || !*forced || std::strcmp(forced, kernel.name) == 0) return kernel.multiply(p);
+    if (!forced || !*forced || std::strcmp(forced, kernel.name) == 0) return kernel.multiply;
     names += (names.empty() ? "" : " or ") + std::string(kernel.name);
   }
   throw std::runtime_error("on this CPU, PADDLE_MOE_OPS_FORCE_ISA must be " + names + ", but is " +

@@ -29,7 +29,9 @@ namespace portable {
 void multiply(const TileProduct& p);
 }
 
-// With the widest vectors that this CPU has, or those that PADDLE_MOE_OPS_FORCE_ISA names.
-void multiply(const TileProduct& p);
+using TileKernel = void (*)(const TileProduct&);
+
+// That with the widest vectors that this CPU has, or the one that PADDLE_MOE_OPS_FORCE_ISA names.
+TileKernel choose_kernel();
 
 }  // namespace moe::cpu
