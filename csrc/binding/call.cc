@@ -80,12 +80,6 @@ GlobalScale Call::global_scale(const Tensor& scale, const std::string& name, con
   return {input<float>(scale, name), shape == rows ? rows.back() : 0};
 }
 
-bool Call::checked_w4a8(bool w4a8) const {
-  require(!w4a8 || !is_gpu_, "precision 'w4a8' has kernels for the CPU alone, but ", name_,
-          " is on ", place_, ": use 'w4a16'");
-  return w4a8;
-}
-
 DType Call::activation_type(const Tensor& x, const std::string& name) const {
   if (is_gpu_) require_dtype(x, name + " on a GPU", {DataType::BFLOAT16, DataType::FLOAT16});
   return float_type(x, name);

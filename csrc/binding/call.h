@@ -25,9 +25,6 @@ class Call {
   // Checks a global scale against `rows`, the shape [..., N] of the rows that it scales.
   GlobalScale global_scale(const Tensor& scale, const std::string& name, const Shape& rows);
 
-  // Returns `w4a8`, if this device can run it.
-  bool checked_w4a8(bool w4a8) const;
-
   // The type of an input that goes to the tensor cores, which take no float32.
   DType activation_type(const Tensor& x, const std::string& name) const;
 

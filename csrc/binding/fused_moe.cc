@@ -25,7 +25,7 @@ int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS, bool w4a8) {
                              call.global_scale(up_scale, "up scale", inner), of_gate);
   e.down = Weights::nvfp4(down_tiles, hidden, intermediate,
                           call.global_scale(down_scale, "down scale", outer));
-  e.gate_up.w4a8 = e.down.w4a8 = call.checked_w4a8(w4a8);
+  e.gate_up.w4a8 = e.down.w4a8 = w4a8;
   e.activation = {activation_named(activation), limit};
   e.gate_bias = floats_of(call, gate_bias, "gate_bias", inner);
   e.up_bias = floats_of(call, up_bias, "up_bias", inner);

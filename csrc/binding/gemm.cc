@@ -91,7 +91,7 @@ std::vector<Tensor> gemm(const OptionalTensor& out, const Tensor& x, const Optio
   require(shape.back() == k, "x must have shape ", ending_in(shape, 1, {k}), ", but has ", shape);
   const packed::Tile* const tiles = tiles_of(call, weight, "weight", matrices, n, k);
   p.weights = Weights::nvfp4(tiles, n, k, call.global_scale(scale, "weight scale", columns));
-  p.weights.w4a8 = call.checked_w4a8(w4a8);
+  p.weights.w4a8 = w4a8;
   if (bias) {
     require_shape(*bias, "bias", columns);
     p.bias_dtype = float_type(*bias, "bias"), p.bias = call.input(*bias, "bias");
