@@ -1,6 +1,6 @@
 // Reaches every kernel, for a sanitizer to watch. Sizes are tiny, and end inside a tile.
 // The argument "core" leaves out all but the GEMM core, and "full" adds one large case.
-// "nvfp4" runs only the case that covers the CPU's NVFP4 kernel.
+// "nvfp4" runs only the cases that cover the CPU's NVFP4 kernel.
 #include <cstdio>
 #include <set>
 
@@ -82,17 +82,17 @@ void product(Operands& o, DType dtype, WeightType type, Groups::Layout layout,
   const int64_t rows = p.groups.total_rows();
   if (layout == Groups::kContiguous) {
     p.bias = o.values(dtype, p.groups.size * kN), p.bias_dtype = dtype;
-    p.x_scale = o.floats(rows);
+    if (!type.w4a8) p.x_scale = o.floats(rows);
   }
   p.x = o.values(dtype, rows * k), p.out = o.output(dtype, rows * kN);
   RUN_WITH_WORKSPACE(gemm, p, o);
   require_groups_finite(p.out, dtype, p.groups, counts, kN);
 }
 
-void repack(Operands& o, DType) {
-  const RepackParams source = o.packed(2, 2, 80, 48);
+void repack(Operands& o, DType, WeightType type) {
+  const RepackParams source = o.packed(type, 2, 2, 80, 48);
   const size_t blocks = 2 * 80 * 3;
-  RepackParams p = o.packed(2, 2, 80, 48);
+  RepackParams p = o.packed(type, 2, 2, 80, 48);
   RepackParams stale = source;
   stale.tiles = p.tiles;
   RUN(refresh, stale, o.groups(Groups::kMasked, {1, 7}, 4));
@@ -257,6 +257,19 @@ void run_core(DType dtype) {
   run("linear of 16-bit weights", product, dtype, dtype, Groups::kDense, {37}, 37, 208);
 }
 
+// A GPU reads the packed tiles in pairs, so k makes an odd number of them, except in the masked
+// GEMM and in the routed MoEs' second product.
+void run_w4a8(DType dtype) {
+  const bool extras = dtype == DType::kFloat16;
+  run("W4A8 MoE of a lone token", routed_moe, dtype, kW4a8, 1, 1040, extras);
+  run("W4A8 MoE, faint", routed_moe, dtype, kFaintW4a8, 45, 144, !extras);
+  run("W4A8 masked MoE", grouped_moe, dtype, extras ? kW4a8 : kFaintW4a8, Groups::kMasked,
+      {5, -1, 99}, 33, 144, extras);
+  run("W4A8 masked GEMM", product, dtype, kW4a8, Groups::kMasked, {1, 0, 33}, 35, 80);
+  run("W4A8 contiguous GEMM, faint", product, dtype, kFaintW4a8, Groups::kContiguous,
+      {0, 5, -1, 161, 0}, 170, 48);
+}
+
 // A forced kernel would keep these from the GEMV kernel.
 void run_few_tokens(DType dtype) {
   const bool extras = dtype == DType::kFloat16;
@@ -298,13 +311,15 @@ void run_others(DType dtype) {
 // The groups have every number of rows that the CPU's kernel takes at a time.
 void run_nvfp4(DType dtype) {
   run("masked GEMM", product, dtype, kNvfp4, Groups::kMasked, {1, 2, 3, 4, 5, 13}, 13, 80);
+  run("W4A8 masked GEMM", product, dtype, kFaintW4a8, Groups::kMasked, {1, 13}, 13, 80);
 }
 
 void run_all(bool core_only, bool with_full_groups) {
   std::vector<DType> dtypes{DType::kBFloat16, DType::kFloat16};
   if (!kOnGpu) dtypes.push_back(DType::kFloat32);
   if (!core_only) {
-    run("repacking", repack, dtypes[0]);
+    run("repacking", repack, dtypes[0], kNvfp4);
+    run("repacking for W4A8", repack, dtypes[0], kW4a8);
     run("routing in large tiles", routing, dtypes[0], 200, 1023);
     for (const DType dtype : dtypes) run_others(dtype);
   }
@@ -317,10 +332,21 @@ void run_all(bool core_only, bool with_full_groups) {
     run("full masked GEMM", product, dtypes[0], kNvfp4, Groups::kMasked, {kRoom, kRoom}, kRoom,
         256);
   for (const DType dtype : dtypes) run_dense(dtype), run_few_tokens(dtype);
+  const bool w4a8 = has_w4a8();
+  if (!w4a8) std::printf("W4A8 is left out: this GPU lacks it\n");
+#ifdef __CUDACC__
+  if (w4a8) {
+    run("W4A8 block", whole_block, dtypes[1], kW4a8, 3, 36);
+    run("W4A8 roomy masked GEMM", product, dtypes[0], kW4a8, Groups::kMasked, {0, 70}, kRoom, 256);
+  }
+#endif
   for (const char* kernel : {"prefill", "decode"}) {
     if (kOnGpu) std::printf("the %s kernel:\n", kernel);
     setenv("PADDLE_MOE_OPS_FORCE_KERNEL", kernel, 1);
-    for (const DType dtype : dtypes) run_core(dtype);
+    for (const DType dtype : dtypes) {
+      run_core(dtype);
+      if (w4a8) run_w4a8(dtype);
+    }
     if (!kOnGpu) break;
   }
 }

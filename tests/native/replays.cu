@@ -1,6 +1,7 @@
-// Replays graphs of an MoE or a block 125,000 times on each kernel, with routing that changes every
-// time, and counts the results that differ from the eager call's. All of that is in the graph, so
-// the host only launches, and each replay meets the workspace that the one before left.
+// Replays graphs of an MoE or a block 125,000 times or more on each kernel, with routing that
+// changes every time, and counts the results that differ from the eager call's. All of that is in
+// the graph, so the host only launches, and each replay meets the workspace that the one before
+// left.
 #include <cstdio>
 
 #include "operands.h"
@@ -92,8 +93,11 @@ bool moe_agrees(const std::string& kernel, int tokens, DType dtype, WeightType t
   int32_t* const ids = o.blank<int32_t>(routes);
   p.routes.ids = ids;
   void* const workspace = o.blank<char>(cuda::fused_moe_workspace_bytes(p));
-  const std::string name =
-      kernel + " kernel, " + (type ? "floats, " : "NVFP4, ") + std::to_string(tokens) + " tokens";
+  const std::string name = kernel + " kernel, " +
+                           (type.floats ? "floats, "
+                            : type.w4a8 ? "W4A8, "
+                                        : "NVFP4, ") +
+                           std::to_string(tokens) + " tokens";
   return replays_agree(name, o, dtype, o.copy_of(random_routings(routes)), ids, routes, words,
                        [&](void* out, cuda::Stream stream) {
                          p.out = out;
@@ -137,6 +141,9 @@ int main() {
       agree &= test::moe_agrees(kernel, tokens, dtype, test::kNvfp4);
     }
     agree &= test::moe_agrees(kernel, 40, DType::kBFloat16, DType::kBFloat16);
+    if (!test::has_w4a8()) continue;
+    agree &= test::moe_agrees(kernel, 6, DType::kFloat16, test::kFaintW4a8);
+    agree &= test::moe_agrees(kernel, 150, DType::kBFloat16, test::kW4a8);
   }
   return !agree;
 }
