@@ -15,6 +15,7 @@ import pytest
 from hypothesis import settings
 from launches import Launches
 from tensors import GPU
+from w4a8_devices import skip_without_w4a8
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 settings.load_profile("seeded")
@@ -36,9 +37,14 @@ def pytest_runtest_setup(item):
 
 
 def pytest_generate_tests(metafunc):
-    """Small problems go to the decode kernel, so a module may ask for the prefill one too."""
+    """Small problems go to the decode kernel, so a module may ask for the prefill one too.
+
+    With BOTH_KERNELS_FORCED it also has the decode kernel take problems that are not small.
+    """
     if "each_device" in metafunc.fixturenames:
         forced = ["gpu-prefill"] if getattr(metafunc.module, "EACH_KERNEL", False) else []
+        if getattr(metafunc.module, "BOTH_KERNELS_FORCED", False):
+            forced = ["gpu-decode", "gpu-prefill"]
         gpus = [pytest.param(name, marks=needs_gpu) for name in ["gpu", *forced]]
         metafunc.parametrize("each_device", ["cpu", *gpus], indirect=True, scope="module")
 
@@ -56,6 +62,19 @@ def device(each_device):
     """Runs the test on the CPU and on the GPU, as Paddle's current device."""
     paddle.set_device(each_device)
     return each_device
+
+
+@pytest.fixture
+def w4a8_device(device):
+    """As `device`, but skips a GPU that lacks the kernels."""
+    skip_without_w4a8()
+    return device
+
+
+@pytest.fixture
+def widest(w4a8_device):
+    """The activations' type with the most range that the device takes, and then the most bits."""
+    return "float32" if w4a8_device == "cpu" else "bfloat16"
 
 
 @pytest.fixture

@@ -68,7 +68,8 @@ class Layer:
         arrays = {k: v for k, v in self.arrays.items() if is_w4a4 or k.endswith("bias")}
         arguments = batch.x, self.weights, ids, weights.astype("f"), weigh_inputs
         if precision == "w4a8":
-            reference_w4a8.assert_rounds_alike(out, reference_w4a8.moe(*arguments, **arrays), dtype)
+            expected = reference_w4a8.moe(*arguments, dtype=dtype, **arrays)
+            reference_w4a8.assert_rounds_alike(out, expected, dtype)
             return
         expected = reference.moe(*arguments, **arrays)
         assert_close(out, expected, dtype, tolerance=W4A4_TOLERANCE if is_w4a4 else None)

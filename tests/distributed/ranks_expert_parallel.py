@@ -20,6 +20,7 @@ from collective_graphs import CAN_CAPTURE, check_graphs
 from expert_shares import PATTERNS, Layer, assert_same_bits
 from files import CHECKPOINTS, expected_of
 from tensors import GPU, HALF_TYPES, W4A4_TOLERANCE, assert_close, dirty_memory, floats, tensor
+from w4a8_devices import has_w4a8
 
 from paddle_moe_ops import functional as F
 from paddle_moe_ops.distributed import ExpertParallel, agreement
@@ -121,11 +122,11 @@ def check_w4a4_from_floats(group, phase):
 def check_w4a8(group, phase):
     layer, parallel = Layer(group.nranks, 19, shared=1), ExpertParallel(group, 19)
     batch, own = (
-        layer.batch(group.rank, "random", 8, 4, "float16"),
+        layer.batch(group.rank, "random", CAPACITY, 4, "float16"),
         layer.packed(group.rank, "w4a8"),
     )
     x, *routing = batch.tensors("float16")
-    run = partial(parallel.decode, capacity=8) if phase == "decode" else parallel.prefill
+    run = partial(parallel.decode, capacity=CAPACITY) if phase == "decode" else parallel.prefill
     layer.check(run(x, own, *routing, precision="w4a8"), batch, "float16", "w4a8")
 
 
@@ -221,7 +222,7 @@ if __name__ == "__main__":
         for check in (check_patterns, check_against_transformers, check_w4a4_from_floats):
             check(world, phase)
         check_image_experts(world, phase)
-        if GPU is None:
+        if has_w4a8():
             check_w4a8(world, phase)
     if not MODE:
         check_batch_invariance(world)

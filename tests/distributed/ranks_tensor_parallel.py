@@ -16,6 +16,7 @@ from files import CHECKPOINTS, COMPOSED, expected_of
 from reference_fp8 import expected_once_loaded
 from reference_w4a8 import PROMISE
 from tensors import GPU, HALF_TYPES, W4A4_TOLERANCE, assert_close, floats, relative_error, tensor
+from w4a8_devices import has_w4a8
 
 from paddle_moe_ops.distributed import agreement
 from paddle_moe_ops.nn import NVFP4MoE
@@ -48,10 +49,10 @@ def check_every_family(group):
         if name != "qwen3_moe_bf16":  # which has no output for quantized weights
             block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, tp_group=group)
             assert_close(block(tensor(x, "float16")), out, "float16")
-            if GPU is None:
+            if has_w4a8():
                 options = {"precision": "w4a8", "tp_group": group}
                 block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, **options)
-                assert 0.01 < relative_error(floats(block(tensor(x))), out) < PROMISE
+                assert 0.01 < relative_error(floats(block(tensor(x, "float16"))), out) < PROMISE
         if "out_w4a4" in expected:
             options = {"precision": "w4a4", "tp_group": group}
             block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, **options)

@@ -14,6 +14,7 @@ from files import altered, copy_of
 from invariance import every_call_asks
 from paddle.distributed.communication.group import Group
 from tensors import HALF_TYPES, captured, dirty_memory, floats, overwrite, rounded, tensor
+from w4a8_devices import skip_without_w4a8
 
 from paddle_moe_ops import _native
 from paddle_moe_ops.distributed import ExpertParallel
@@ -86,8 +87,8 @@ def test_sizes(device, phase, ranks, routed, tokens, top_k, hidden):
 @pytest.mark.parametrize("precision", ["w4a16", "w4a4", "w4a8"])
 @pytest.mark.parametrize("weigh_inputs", [False, True])
 def test_biases_and_shared_experts_count_once(device, phase, precision, weigh_inputs):
-    if precision == "w4a8" and device != "cpu":
-        pytest.skip("W4A8 has kernels for the CPU alone")
+    if precision == "w4a8":
+        skip_without_w4a8()
     layer = Layer(ranks=3, routed=8, shared=2, extras=True)
     batches = [layer.batch(rank, "random", 12, 3, "bfloat16") for rank in range(3)]
     gate = np.linspace(0.1, 1, 12, dtype="f")
@@ -95,6 +96,18 @@ def test_biases_and_shared_experts_count_once(device, phase, precision, weigh_in
     outs = run_all(layer, batches, "bfloat16", phase, shared_weights=tensor(gate), **options)
     for out, batch in zip(outs, batches, strict=True):
         layer.check(out, batch, "bfloat16", shared_weights=gate, **options)
+
+
+@pytest.mark.parametrize("forced", ["decode", "prefill"])
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("pattern", ["idle ranks", "one expert", "stray ids"])
+def test_w4a8_with_each_kernel(w4a8_device, monkeypatch, pattern, phase, forced):
+    monkeypatch.setenv("PADDLE_MOE_OPS_FORCE_KERNEL", forced)
+    layer = Layer(ranks=3, routed=8, shared=1)
+    batches = [layer.batch(rank, pattern, 40 + rank, 3, "float16") for rank in range(3)]
+    outs = run_all(layer, batches, "float16", phase, precision="w4a8")
+    for out, batch in zip(outs, batches, strict=True):
+        layer.check(out, batch, "float16", "w4a8")
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)

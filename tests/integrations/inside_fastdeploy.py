@@ -1045,7 +1045,7 @@ ON_LOAD_IN_W4A8 = {"quantization": "nvfp4", "quantize_dense": True, "precision":
         ("ernie4_5_moe_bf16", ON_LOAD_IN_W4A8, 2),
     ],
 )
-def test_w4a8(cpu, tmp_path, monkeypatch, console, name, flag, ranks):
+def test_w4a8(w4a8_device, tmp_path, monkeypatch, console, name, flag, ranks):
     if flag is not ON_LOAD_IN_W4A8:
         monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_PRECISION", "w4a8")
     whole_model(name, tmp_path)
@@ -1057,7 +1057,7 @@ def test_w4a8(cpu, tmp_path, monkeypatch, console, name, flag, ranks):
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_w4a8_under_deep_ep(cpu, tmp_path, monkeypatch, phase):
+def test_w4a8_under_deep_ep(w4a8_device, tmp_path, monkeypatch, phase):
     monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_PRECISION", "w4a8")
     blocks, expected = expert_parallel(tmp_path, 2, phase), expected_of(DEEPSEEK)[1]
     x = tensor(expected["x"][:16], "bfloat16")

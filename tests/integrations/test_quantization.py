@@ -132,12 +132,13 @@ def test_deterministic_mode(cpu, monkeypatch, value):
     assert_close(out, reference.moe(x, experts, *softmax_routing(logits)), "float32")
 
 
-def test_w4a8_by_a_setting(cpu, monkeypatch):
+def test_w4a8_by_a_setting(widest, monkeypatch):
     monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_PRECISION", "w4a8")
-    x, logits, gate, experts = problem()
+    x, logits, gate, experts = problem(40)
     layer, method = loaded_moe(experts, top_k=K)
-    expected = reference_w4a8.moe(x, experts, *softmax_routing(logits))
-    reference_w4a8.assert_rounds_alike(method.apply(layer, tensor(x), gate), expected, "float32")
+    expected = reference_w4a8.moe(x, experts, *softmax_routing(logits), dtype=widest)
+    out = method.apply(layer, tensor(x, widest), gate)
+    reference_w4a8.assert_rounds_alike(out, expected, widest)
 
     weight = reference.random_weight(np.random.default_rng(0), I, H)
     layer = layer_with(weight_shape=[H, I])
@@ -145,7 +146,8 @@ def test_w4a8_by_a_setting(cpu, monkeypatch):
     method.create_weights(layer)
     fill(layer, "", weight.codes, weight.scales, weight.global_scale[None])
     method.process_weights_after_loading(layer)
-    assert_close(method.apply(layer, tensor(x)), reference_w4a8.linear(x, weight), "float32")
+    out = method.apply(layer, tensor(x, widest))
+    reference_w4a8.assert_same_product(out, reference_w4a8.linear(x, weight), widest)
 
 
 def test_the_option_for_the_precision_overrides_the_setting(monkeypatch):

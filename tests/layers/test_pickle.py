@@ -103,10 +103,10 @@ def test_a_layer_in_another_form_is_refused(cpu):
         NVFP4Experts.__new__(NVFP4Experts).__setstate__(state)
 
 
-def test_a_pickle_keeps_w4a8(cpu):
+def test_a_pickle_keeps_w4a8(widest):
     folder = CHECKPOINTS / "deepseek_v3_modelopt"
     layer, expected = expected_of(folder.name)
-    x = tensor(expected["x"])
+    x = tensor(expected["x"], widest)
     block = NVFP4MoE.from_pretrained(folder, layer, precision="w4a8")
     other, experts = pickle.loads(pickle.dumps((block, block.experts)))
     np.testing.assert_array_equal(other(x).numpy(), block(x).numpy())
