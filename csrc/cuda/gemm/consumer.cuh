@@ -12,25 +12,23 @@
 
 namespace moe::cuda {
 
-struct DoNothing {
-  MOE_DEVICE void operator()(PipelineState) const {}
-};
-
 template <typename Traits>
 class Consumer {
  public:
   MOE_DEVICE Consumer(Pipeline<Traits>& pipeline, int stages, int index, const Weights& weights)
       : pipeline_(pipeline), reader_(weights), at_{stages}, index_(index) {}
 
-  // Adds the next stages to `sums`. `begin_stage` is as in mainloop_wgmma.cuh.
-  template <typename W, typename BeginStage = DoNothing>
-  MOE_DEVICE void multiply(const Gemm& gemm, int k_tiles, Accumulators<W>& sums, BeginStage begin_stage = {}) {
+  // Adds the next stages to `sums`.
+  template <typename W, typename Hooks = NoHooks>
+  MOE_DEVICE void multiply(const Gemm& gemm, int k_tiles, Accumulators<W>& sums, Hooks&& hooks = {}) {
     if constexpr (Traits::kMainloop == Mainloop::kMmaSync)
       mainloop_mma_sync(pipeline_, at_, reader_, index_, k_tiles, sums);
     else if constexpr (Traits::kMainloop == Mainloop::kWgmma)
-      mainloop_wgmma(pipeline_, at_, reader_, index_, k_tiles, sums, begin_stage);
+      mainloop_wgmma(pipeline_, at_, reader_, index_, k_tiles, sums, hooks);
+    else if constexpr (Traits::kMainloop == Mainloop::kWgmmaPingPong)
+      mainloop_wgmma_ping_pong(pipeline_, at_, reader_, index_, k_tiles, gemm.gathered, sums, hooks);
     else
-      mainloop_wgmma_pipelined(pipeline_, at_, reader_, index_, k_tiles, gemm.gathered, sums, begin_stage);
+      mainloop_wgmma_pipelined(pipeline_, at_, reader_, index_, k_tiles, gemm.gathered, sums);
   }
 
   // Releases the stages of a pass that has no n-tile left for this consumer.
@@ -56,7 +54,7 @@ class Consumer {
       });
       const bool stages = uniform(work.gemm) + 1 < num_gemms;
       if constexpr (Traits::kFp8)
-        if (stages && uniform(work.span.first_k_tile) == 0) round_activations<Traits>(gemms, work);
+        if (!(V & 1) && stages && uniform(work.span.first_k_tile) == 0) round_activations<Traits>(gemms, work);
       __syncwarp();
       if (stages) pipeline_.stored.arrive(place);
     });
@@ -76,9 +74,9 @@ class Consumer {
       const typename Format::RowScales row_scales(gemm, work.tile.expert, n_tile);
       Accumulators<W> sums;
       if constexpr (Traits::kFp8) {
-        Fp8Sums<Traits, W> units(pipeline_, reader_, index_, turn_, index > 0, sums);
-        multiply(gemm, k_tiles, sums, [&](PipelineState at) MOE_LAMBDA { units.begin_stage(at); });
-        units.end(place);
+        Fp8Sums<Traits, W> hooks(pipeline_, reader_, index_, turn_, gemm, index > 0, place, sums);
+        multiply(gemm, k_tiles, sums, hooks);
+        hooks.end();
       } else {
         multiply(gemm, k_tiles, sums);
       }

@@ -101,10 +101,12 @@ class StagedFp8 {
         largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
         largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
         const Fp8Rounding rounding = Fp8Rounding::of_channels(largest);
-        if (tokens[i] >= tokens_) continue;
+        if (tokens[i] < tokens_) {
         __stcg(chunk_at(k_tiles[i], tokens[i], 2 * index), pieces[i].rounded(0, rounding));
         __stcg(chunk_at(k_tiles[i], tokens[i], 2 * index + 1), pieces[i].rounded(1, rounding));
         if (index == 0) __stcg(scales(k_tiles[i]) + tokens[i], rounding.scale());
+        }
+        __syncwarp();  // or ptxas would take the main loop to diverge
       }
     }
   }

@@ -3,6 +3,10 @@
 // A token's sums are in *units* of its scale. The first GEMM's tokens have one scale, and the
 // second's have a power of two for each k-tile, so there the sums change units in every stage.
 // Faint blocks of weights have units of their own too, and so take extra wgmmas.
+//
+// The FP8 tensor cores cut each product to 14 bits of the sum that it joins. If all products have
+// one sign, that loses 1.5% for every 1000 of k. So long sums are *promoted*: set aside in global
+// memory every kPromotedKTiles, to start again from zero.
 #pragma once
 
 #include "cuda/gemm/mainloop_wgmma.cuh"
@@ -17,31 +21,35 @@ class Fp8Sums {
   using Reader = Fp8Format::Reader<fp8>;
   static_assert(Traits::kTileTokens % (2 * kN8) == 0);
 
-  // `turn` outlives the pass.
-  MOE_DEVICE Fp8Sums(Pipeline<Traits>& pipeline, const Reader& reader, int consumer, int& turn, bool second,
-                     Accumulators<W>& sums)
-      : pipeline_(pipeline), reader_(reader), consumer_(consumer), turn_(turn), second_(second), sums_(sums) {}
+  // `turn` outlives the pass. `place` is the work tile's.
+  MOE_DEVICE Fp8Sums(Pipeline<Traits>& pipeline, const Reader& reader, int consumer, int& turn, const Gemm& gemm, bool second,
+                     PipelineState place, Accumulators<W>& sums)
+      : pipeline_(pipeline), reader_(reader), gemm_(gemm), consumer_(consumer), place_(place.index), turn_(turn), second_(second), sums_(sums) {}
 
-  MOE_DEVICE void begin_stage(PipelineState at) {
-    const typename Traits::Stage& stage = pipeline_.stages[at.index];
-    const bool mine = reader_.has_faint(stage.weights[consumer_][0]);
-    if (second_ && keeps_units()) {
-      const int2 scales = reinterpret_cast<const int2*>(pipeline_.fp8.of_stage[at.index])[reader_.thread()];
-      share({units_[0].move_to(scales.x), units_[1].move_to(scales.y)});
+  MOE_DEVICE void prepare(PipelineState at) {
+    const bool mine = reader_.has_faint(pipeline_.stages[at.index].weights[consumer_][0]);
+    if (second_) {
+      const int2 scales = reinterpret_cast<const int2*>(pipeline_.fp8.of_stage[at.index])[pair()];
+      const float2 values{units_[0].value(), units_[1].value()},
+          moves{units_[0].move_to(scales.x), units_[1].move_to(scales.y)};
+      share(stages_ == kPromotedKTiles ? values : moves);
     }
-    const bool faint = meet(mine);
-    if (second_ && begun_) multiply(take_shared());
-    begun_ = true;
-    if (faint) add_faint(stage);
+    faint_ = V & 64 ? false : meet(mine);
   }
 
-  // Takes the sums out of their units. `place` is the work tile's.
-  MOE_DEVICE void end(PipelineState place) {
-    if (second_) {
-      if (keeps_units()) share({units_[0].value(), units_[1].value()});
-      meet(false);
-    }
-    multiply(second_ ? take_shared() : pipeline_.fp8.of_work_tile[place.index]);
+  MOE_DEVICE void begin(PipelineState at) {
+    const bool promotes = !(V & 2) && stages_ == kPromotedKTiles;
+    if (promotes || (!(V & 8) && second_ && stages_ > 0)) multiply(take_factors());
+    if (promotes) promote(), stages_ = 0;
+    ++stages_;
+    if (faint_) add_faint(pipeline_.stages[at.index]);
+  }
+
+  // Leaves the whole sums, out of their units.
+  MOE_DEVICE void end() {
+    if (second_) share({units_[0].value(), units_[1].value()}), meet(false);
+    multiply(take_factors());
+    if (promoted_) add_promoted();
   }
 
  private:
@@ -62,25 +70,33 @@ class Fp8Sums {
     int bits_ = 0, largest_ = 0;
   };
 
-  MOE_DEVICE bool keeps_units() const { return reader_.thread() < 4 * W::kN8s; }
+  // Spare threads repeat the last pair of tokens.
+  MOE_DEVICE uint32_t pair() const { return min<uint32_t>(reader_.thread(), Traits::kTileTokens / 2 - 1); }
 
   // Two buffers take turns: one is written before a barrier, and read before the next.
   MOE_DEVICE void share(float2 factors) const {
-    *reinterpret_cast<float2*>(pipeline_.fp8.factors[consumer_][turn_] + by_thread(2 * reader_.thread())) = factors;
+    ptx::store_shared_if(pair() == reader_.thread(), pipeline_.fp8.factors[consumer_][turn_] + by_thread(2 * pair()), factors);
   }
-  MOE_DEVICE const float* take_shared() { return pipeline_.fp8.factors[consumer_][(turn_ ^= 1) ^ 1]; }
+  MOE_DEVICE const float* take_factors() {
+    return second_ ? pipeline_.fp8.factors[consumer_][(turn_ ^= 1) ^ 1] : pipeline_.fp8.of_work_tile[place_];
+  }
 
+  // The vote tells the compiler that the result is uniform.
   MOE_DEVICE bool meet(bool any) const {
-    return ptx::named_barrier_any(kConsumerBarriers + consumer_, kWarpGroupSize, any);
+    return __any_sync(kAllLanes, ptx::named_barrier_any(kConsumerBarriers + consumer_, kWarpGroupSize, any));
   }
 
   // The factors are ordered by_thread.
   MOE_DEVICE void multiply(const float* factors) {
-    const float4* const mine = reinterpret_cast<const float4*>(factors) + reader_.thread() % 4;
+    const uint32_t mine = ptx::shared_address(factors) + reader_.thread() % 4 * sizeof(float4);
+    uint4 loaded[ceil_div(W::kN8s, 2)];
+#pragma unroll
+    for (int i = 0; i < ceil_div(W::kN8s, 2); ++i) loaded[i] = ptx::load_shared_16(mine + i * 4 * sizeof(float4));
+    __syncwarp();  // or ptxas would wait for each load before it starts the next
     pin(sums_);
 #pragma unroll
     for (int n8 = 0; n8 < W::kN8s; ++n8) {
-      const float4 four = mine[n8 / 2 * 4];
+      const float4 four = bit_cast<float4>(loaded[n8 / 2]);
 #pragma unroll
       for (int row = 0; row < 4; ++row) {
         sums_.at(n8, 0, row) *= n8 % 2 ? four.z : four.x;
@@ -88,6 +104,36 @@ class Fp8Sums {
       }
     }
     pin(sums_);
+  }
+
+  // A thread's eight sums of an n8, in bfloat16: that is about as exact as the tensor cores.
+  MOE_DEVICE uint4* promoted() const {
+    static_assert(Traits::kConsumerThreads * Traits::kTileTokens / kN8 <= kPromotedVectors);
+    return static_cast<uint4*>(gemm_.promoted) + (blockIdx.x * kPromotedVectors + consumer_ * kWarpGroupSize + reader_.thread());
+  }
+
+  MOE_DEVICE void promote() {
+    uint4* const to = promoted();
+#pragma unroll
+    for (int n8 = 0; n8 < W::kN8s; ++n8) {
+      const auto word = [&](int row) { return ptx::round_pair<bf16>(sums_.at(n8, 0, row), sums_.at(n8, 1, row)); };
+      ptx::store_or_add_bf16(promoted_, to + n8 * Traits::kConsumerThreads, {word(0), word(1), word(2), word(3)});
+    }
+    sums_ = {}, promoted_ = true;
+    pin(sums_);
+  }
+
+  MOE_DEVICE void add_promoted() {
+    const uint4* const from = promoted();
+#pragma unroll
+    for (int n8 = 0; n8 < W::kN8s; ++n8) {
+      const uint4 words = __ldcg(from + n8 * Traits::kConsumerThreads);
+      const auto add = [&](int row, uint32_t word) {
+        const float2 pair = ptx::widen_pair<bf16>(word);
+        sums_.at(n8, 0, row) += pair.x, sums_.at(n8, 1, row) += pair.y;
+      };
+      add(0, words.x), add(1, words.y), add(2, words.z), add(3, words.w);
+    }
   }
 
   // Rare, so it is a loop, for the least code.
@@ -112,11 +158,13 @@ class Fp8Sums {
 
   Pipeline<Traits>& pipeline_;
   const Reader& reader_;
-  const int consumer_;
+  const Gemm& gemm_;
+  const int consumer_, place_;
   int& turn_;
   const bool second_;
   Accumulators<W>& sums_;
-  bool begun_ = false;
+  int stages_ = 0;  // in the sums
+  bool promoted_ = false, faint_;
   Unit units_[2];
 };
 

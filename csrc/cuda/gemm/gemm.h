@@ -3,6 +3,7 @@
 
 #include "cuda/gemm/traits.h"
 #include "cuda/runtime/arena.h"
+#include "cuda/runtime/gpu.h"
 #include "formats/weights.h"
 #include "ops/activation.h"
 
@@ -14,6 +15,9 @@ constexpr float kOverflowDivisor = 65536;
 // Floats in Gemm::fp8_scales for each slot and k-tile of a second GEMM. A token tile's scales for one
 // k-tile lie together, and TMA wants them at a multiple of 16 bytes.
 constexpr int kStagedScaleRoom = 4;
+
+// See fp8_sums.cuh. Each block has room for this many vectors of promoted sums.
+constexpr int kPromotedKTiles = 20, kPromotedVectors = 18 * 256;
 
 // out[slot] = activation((weights[expert of the slot] . in[row of the slot]) * scales + bias)
 struct Gemm {
@@ -35,6 +39,7 @@ struct Gemm {
   Activation activation;
   int64_t overflow_offset;  // bytes from `out` to an array like it, or 0 for none
   float* fp8_scales;        // W4A8: of the rows of `in`, which fp8_rows.cuh describes
+  void* promoted;           // W4A8, if k is long
 
   static Gemm of(const Weights& weights, const void* in, void* out, DType in_dtype,
                  DType out_dtype) {
@@ -44,10 +49,15 @@ struct Gemm {
     return gemm;
   }
 
+  void take_promoted(Arena& arena) {
+    if (k_tiles > kPromotedKTiles) promoted = arena.take<char>(kMaxMultiprocessors * kPromotedVectors * 16);
+  }
+
   // W4A8: lays out `in` for `rows` that round_inputs_to_fp8 is to fill.
   void take_fp8_inputs(int64_t rows, Arena& arena) {
     in_pitch = k_tiles * kRowBytes, gathered = true;
     in = arena.take<char>(rows * in_pitch), fp8_scales = arena.take<float>(rows);
+    take_promoted(arena);
   }
 };
 

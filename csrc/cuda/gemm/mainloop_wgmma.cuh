@@ -2,7 +2,10 @@
 //
 // A wgmma reads its A registers until it retires. Each stage ends with nothing in flight: otherwise
 // ptxas takes the fragments that cross the back edge to be live from the kernel's start, once for
-// each width, and runs out of registers. So begin_stage(its place in the ring) may change the sums.
+// each width, and runs out of registers.
+//
+// Two of the loops take *hooks*, for W4A8. They call prepare(stage) once it is full, and then
+// begin(stage) before its wgmmas, when none is in flight and the sums may be changed.
 #pragma once
 
 #include "cuda/gemm/accumulators.cuh"
@@ -34,16 +37,21 @@ MOE_DEVICE void pin(Accumulators<W>& sums) {
     wgmma::pin(sums.halves[0][i]), wgmma::pin(sums.halves[1][i]);
 }
 
+struct NoHooks {
+  MOE_DEVICE void prepare(PipelineState) {}
+  MOE_DEVICE void begin(PipelineState) {}
+};
+
 // Other warp groups fill this one's gaps, so what counts is the number of instructions.
-template <typename Traits, typename Reader, typename W, typename BeginStage>
+template <typename Traits, typename Reader, typename W, typename Hooks>
 MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, const Reader& reader,
-                               int consumer, int k_tiles, Accumulators<W>& sums, BeginStage begin_stage) {
+                               int consumer, int k_tiles, Accumulators<W>& sums, Hooks& hooks) {
   static_assert(Traits::kStageKTiles == 1 && Traits::kProxyFence == ProxyFence::kByProducer);
   pin(sums);
 #pragma unroll 1
   do {
     pipeline.full.wait(at);
-    begin_stage(at);
+    hooks.prepare(at), hooks.begin(at);
     const typename Traits::Stage& stage = pipeline.stages[at.index];
     typename Reader::Slice slices[2];
     // Four consumers have no registers for a second slice beside a wide tile. It is read after the
@@ -68,10 +76,10 @@ MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, co
 //
 // If staggered, the second consumer starts a pass's last two stages only when the first has issued
 // them. So their epilogues come apart, and each hides behind the other's wgmmas.
-template <typename Traits, typename Reader, typename W, typename BeginStage>
+template <typename Traits, typename Reader, typename W>
 MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineState& at,
                                          const Reader& reader, int consumer, int k_tiles,
-                                         bool gathered, Accumulators<W>& sums, BeginStage begin_stage) {
+                                         bool gathered, Accumulators<W>& sums) {
   constexpr int kKTiles = Traits::kStageKTiles, kSlices = 2 * kKTiles;
   constexpr bool kStaggered = Traits::kMainloop == Mainloop::kWgmmaStaggered;
   static_assert(kKTiles <= 2);
@@ -92,7 +100,6 @@ MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineSta
   while (k_tiles >= kKTiles) {
     PipelineState next = at;
     next.advance();
-    begin_stage(at);
     if (kStaggered && k_tiles / kKTiles == lag) pipeline.issued.wait(lag > 1 ? next : at);
     k_tiles -= kKTiles;
 #pragma unroll
@@ -112,12 +119,54 @@ MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineSta
     at = next;
   }
   if (kKTiles > 1 && k_tiles > 0) {  // a last stage that is half full
-    begin_stage(at), issue(0), convert(1), issue(1);
+    issue(0), convert(1), issue(1);
     if (kStaggered && consumer == 0) pipeline.issued.arrive(at);
     wgmma::wait<0>();
     pipeline.empty.arrive(at);
     at.advance();
   }
+  pin(sums);
+}
+
+// Two consumers take turns: one converts a whole stage while the other's wgmmas run. Left alone
+// they stay in step, and then contend for the ALUs and for the tensor cores by turns.
+template <typename Traits, typename Reader, typename W, typename Hooks>
+MOE_DEVICE void mainloop_wgmma_ping_pong(Pipeline<Traits>& pipeline, PipelineState& at,
+                                         const Reader& reader, int consumer, int k_tiles,
+                                         bool gathered, Accumulators<W>& sums, Hooks& hooks) {
+  static_assert(Traits::kStageKTiles == 1 && Traits::kConsumers == 2);
+  typename Reader::Slice slices[2];
+  const auto read = [&] {
+    pipeline.wait_full(at, gathered);
+    reader.read(pipeline.stages[at.index].weights[consumer][0], slices);
+    hooks.prepare(at);
+  };
+  pin(sums);
+  read();
+#pragma unroll 1
+  do {
+    const PipelineState now = at;
+    hooks.begin(now);
+    Fragments<uint32_t> a[2];
+    reader.convert(slices[0], a[0]);
+#if !(V & 16)
+    reader.convert(slices[1], a[1]);
+    a[1].pin();
+#endif
+    a[0].pin();
+    if (!(V & 4) && consumer == 1) pipeline.issued.wait(now);
+    issue_wgmmas<Traits>(a[0], pipeline.stages[now.index], 0, sums);
+#if V & 16
+    reader.convert(slices[1], a[1]);
+#endif
+    if (V & 32 && consumer == 0) pipeline.issued.arrive(now);
+    issue_wgmmas<Traits>(a[1], pipeline.stages[now.index], 1, sums);
+    if (!(V & 32) && consumer == 0) pipeline.issued.arrive(now);
+    at.advance();
+    if (--k_tiles > 0) read();
+    wgmma::wait<0>();
+    pipeline.empty.arrive(now);
+  } while (k_tiles > 0);
   pin(sums);
 }
 

@@ -53,7 +53,7 @@ struct Pipeline {
   BarrierRing<kWorkTiles> work_full, work_empty;
   BarrierRing<kWorkTiles> stored;  // the consumers have stored the first GEMM's results
   BarrierRing<kMaxStages> full, empty;
-  BarrierRing<kMaxStages> issued;  // kWgmmaStaggered: the first consumer has issued the stage
+  BarrierRing<kMaxStages> issued;  // kTakesTurns: the first consumer has issued the stage
   std::conditional_t<Traits::kFp8, typename Traits::Fp8Scales, char> fp8;
   typename Traits::Stage stages[kMaxStages];  // only as many exist as fit the shared memory
 

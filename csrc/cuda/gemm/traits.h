@@ -2,6 +2,9 @@
 #pragma once
 
 #include "cuda/gemm/work_tile.h"
+#ifndef V
+#define V 0
+#endif
 
 namespace moe::cuda {
 
@@ -17,6 +20,7 @@ enum class Mainloop {
   kWgmma,           // the fewest instructions: other consumers must fill this one's gaps
   kWgmmaPipelined,  // reads and converts weights while earlier wgmmas run
   kWgmmaStaggered,  // the same, and two consumers take turns at the epilogue
+  kWgmmaPingPong,   // two consumers take turns at every stage
 };
 
 // wgmma reads the tokens through the async proxy, and cp.async writes them through the generic one.
@@ -46,8 +50,9 @@ struct KernelTraits : Shape {
   using Format = WeightFormat;
   static constexpr Mainloop kMainloop = kLoop;
   static constexpr bool kHopper = kLoop != Mainloop::kMmaSync;
+  static constexpr bool kTakesTurns = kLoop == Mainloop::kWgmmaStaggered || kLoop == Mainloop::kWgmmaPingPong;
   static constexpr ProxyFence kProxyFence = kLoop == Mainloop::kWgmma ? ProxyFence::kByProducer
-                                            : kLoop == Mainloop::kWgmmaStaggered
+                                            : kTakesTurns
                                                 ? ProxyFence::kByConsumer
                                                 : ProxyFence::kNone;
   static constexpr bool kPlainOnly = false;   // it has an epilogue only for Gemm::plain

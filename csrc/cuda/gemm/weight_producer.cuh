@@ -34,7 +34,7 @@ class WeightProducer {
       for (int k_tile = 0; k_tile < k_tiles; k_tile += kKTiles, at_.advance()) {
         // synccheck wants every phase of a barrier waited for, and consumers need only some of
         // these.
-        if constexpr (Traits::kMainloop == Mainloop::kWgmmaStaggered) pipeline_.issued.acquire(at_);
+        if constexpr (Traits::kTakesTurns) pipeline_.issued.acquire(at_);
         pipeline_.empty.acquire(at_);
         throttle(stage_clocks);
         fill_stage(loader, min(kNTiles, n_tiles), k_tile,

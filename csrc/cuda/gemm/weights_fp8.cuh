@@ -96,13 +96,18 @@ class Fp8Format::Reader {
         uint32_t* const to = a.of[step][row / 2] + row % 2;
         to[0] = ptx::and_or<packed_fp8::kByteSigns>(word, ptx::permute(low, high, selectors));
         to[2] =
-            ptx::and_or<packed_fp8::kByteSigns>(word << 4, ptx::permute(low, high, selectors >> 16));
+            ptx::and_or<packed_fp8::kByteSigns>(word << 4, ptx::permute(low, high, high_half(selectors)));
       }
     }
   }
 
  private:
   static constexpr uint32_t kFaintBits = packed_fp8::kFaintBit * 0x01010101;
+
+  // A shift, but off the ALUs, which are the limit. As float16, selectors are never NaN.
+  static MOE_DEVICE uint32_t high_half(uint32_t selectors) {
+    return ptx::scale_pair<f16>(0x3C003C00, selectors, 1);
+  }
 
   MOE_DEVICE uint32_t scales_of(const Tile& tile, int slice) const {
     return (&tile.halves[slice].scales[0][0])[thread_];

@@ -72,7 +72,8 @@ class DecodeBlock {
       shared_.histogram_ready.init(Traits::kConsumerThreads + 1);
       shared_.sentinels_written.init(1), shared_.grid_ready.init(1);
     });
-    ptx::pdl_wait();
+    // W4A8 follows round_inputs_to_fp8, which has waited, and writes only what the last warps read.
+    if (!Traits::kFp8 || warp >= Traits::kWarps - kRowWarps) ptx::pdl_wait();
 
     Finalize finalize;
     if (warp < kFirstProducer) {

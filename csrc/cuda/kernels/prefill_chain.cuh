@@ -21,7 +21,9 @@ __global__ void __launch_bounds__(kSortThreads, 1)
   const auto plan = [&] {
     plan_tiles(threads, histogram, groups, p.config.costs, w.plan, w.token_tiles, w.counters);
   };
-  ptx::pdl_wait();
+  // round_inputs_to_fp8 has waited, and only the prefill kernel needs what it writes.
+  const bool waits_last = p.problem.gemms[0].weights.w4a8 && !p.config.device_chooses;
+  if (!waits_last) ptx::pdl_wait();
   ptx::pdl_launch_dependents();  // the prefill kernel
   if (p.is_done_by_decode()) return;
   if (p.problem.routing.tokens) {
@@ -34,6 +36,7 @@ __global__ void __launch_bounds__(kSortThreads, 1)
     plan();
     zero_leftover_rows(threads, histogram, groups, p.problem.gemms[0]);
   }
+  if (waits_last) ptx::pdl_wait();
 }
 
 // The prefill kernel lets this one start only after the planner has ended, so the slots are known.

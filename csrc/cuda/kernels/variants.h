@@ -46,7 +46,7 @@ struct DecodeFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmma, BlockSh
   static constexpr int kCosts[] = {48, 36, 3};
 };
 template <typename T>
-struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaStaggered, BlockShape<2, 1, 144, 8>> {
+struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaPingPong, BlockShape<2, 1, 144, (V & 1024 ? 72 : 8)>> {
   static constexpr int kCosts[] = {60, 20, 4};
 };
 
