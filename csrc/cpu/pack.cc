@@ -36,6 +36,8 @@ ScaleId pack_n_tile(const RepackParams& p, int64_t index) {
   for_each_cell(p, index, [&](const NTile& n_tile, int quad, int step) {
     invalid = std::min(invalid, n_tile.pack(quad, step));
   });
+  if (p.w4a8)
+    std::for_each_n(p.tiles + index * k_tiles_of(p.k), k_tiles_of(p.k), packed_fp8::flag_if_faint);
   return invalid;
 }
 

@@ -37,26 +37,24 @@ MOE_INLINE constexpr uint32_t gather(uint32_t word) {
 
 // ---- Scales ----
 //
-// Byte r of a word is row r's: the E4M3 number that the code 0.5 stands for, which is its weight
-// over kDivisor. All seven magnitudes are then normal for scales from 1/4 to 448.
+// Byte r of a word is row r's E4M3 scale. The magnitudes under a zero scale are cleared.
 //
-// A smaller scale is *faint*: it is stored kFaintGain times too large, with the top bit set. Byte 0
-// stands for a zero scale, as in packed.h.
+// Over kDivisor, a block's seven magnitudes are normal E4M3 numbers if its scale is 1/4 or more. A
+// smaller one is *faint*, and takes extra MMAs. All threads must join in those, so in a tile that
+// has a faint block, every word of scales has kFaintFlag.
 
-constexpr float kDivisor = 8, kFaintGain = 256;
-constexpr uint32_t kFaintBit = 0x80;
+constexpr float kDivisor = 8;
+constexpr uint32_t kLeastBrightScale = 0x28, kFaintFlag = 0x80;
 
-// From and to a checkpoint's byte, less its sign.
-MOE_INLINE uint32_t encode_scale(uint32_t byte) {
-  const float half = packed::E4M3::decode(byte) / (2 * kDivisor);
-  const uint32_t stored = packed::E4M3::encode(half);
-  if (byte == 0 || half >= 0x1p-6f) return stored;
-  return kFaintBit | packed::E4M3::encode(half * kFaintGain);
-}
-
-MOE_INLINE uint32_t decode_scale(uint32_t stored) {
-  const float half = packed::E4M3::decode(stored & ~kFaintBit);
-  return packed::E4M3::encode(half * (2 * kDivisor) / (stored & kFaintBit ? kFaintGain : 1));
+// Once all the tile's cells are stored.
+MOE_INLINE void flag_if_faint(Tile& tile) {
+  bool faint = false;
+  for (const auto& words : tile.scales)
+    for (const uint32_t word : words)
+      for (int row = 0; row < 4; ++row) faint |= (word >> 8 * row & 0x7F) - 1 < kLeastBrightScale - 1;
+  if (!faint) return;
+  for (auto& words : tile.scales)
+    for (uint32_t& word : words) word |= kFaintFlag;
 }
 
 // ---- Cells ----
@@ -76,7 +74,7 @@ MOE_INLINE CellWords load_words(const Tile& tile, int quad, int step) {
 MOE_INLINE CellWords encode_cell(Cell cell) {
   CellWords words{};
   for (int row = 0; row < 4; ++row) {
-    const uint32_t scale = encode_scale(cell.scales[row] & 0x7F);
+    const uint32_t scale = cell.scales[row] & 0x7F;
     if (scale == 0) cell.codes[row] &= 0x8888888888888888;
     words.scales |= scale << 8 * row;
     for (int step = 0; step < 2; ++step)
@@ -88,7 +86,7 @@ MOE_INLINE CellWords encode_cell(Cell cell) {
 MOE_INLINE Cell decode_cell(const CellWords& words) {
   Cell cell{};
   for (int row = 0; row < 4; ++row) {
-    cell.scales[row] = decode_scale(words.scales >> 8 * row & 0xFF);
+    cell.scales[row] = words.scales >> 8 * row & 0x7F;
     for (int step = 0; step < 2; ++step)
       cell.codes[row] |= BlockCodes{packed::move_bits<gather>(words.codes[4 * step + row])}
                          << 32 * step;

@@ -14,10 +14,11 @@ struct RepackParams {
   int64_t matrices;
   int parts, rows, k;
   bool swizzled;
-  bool w4a8;  // the tiles are packed_fp8.h's
+  bool w4a8;  // the tiles are packed_fp8.h's. Such a pack cannot be refreshed
 
   MOE_INLINE int n_tiles() const { return n_tiles_of(parts * rows); }
   MOE_INLINE int steps() const { return k_tiles_of(k) * kSteps; }  // of an n-tile
+  MOE_INLINE int64_t all_tiles() const { return matrices * n_tiles() * k_tiles_of(k); }
   MOE_INLINE int64_t cells() const { return matrices * n_tiles() * kQuads * steps(); }
 };
 

@@ -102,14 +102,14 @@ MOE_TARGET inline Words round_to_e4m3(Floats weights) {
   return (bits + 0x7FFFF + (bits >> 20 & 1)) & 0xFFF00000;
 }
 
-// From packed_fp8.h's scale in the lowest byte of each word. Only byte 0 is no normal number, and
-// the magnitudes under that are cleared.
+// From the E4M3 scale in the lowest byte of each word. A subnormal is the number in the first
+// binade that has its mantissa, less that binade's start.
 MOE_TARGET inline Floats fp8_scales_of(Words bytes) {
-  using packed::E4M3, packed_fp8::kFaintBit;
-  static_assert(2 * packed_fp8::kDivisor == 1 << 4 && packed_fp8::kFaintGain == 1 << 8);
-  constexpr uint32_t kRebias = (E4M3::kRebias << E4M3::kShift) + ((kExponentShift + 4) << 23);
-  const Words faint = (bytes & kFaintBit) * ((8 << 23) / kFaintBit);
-  return Floats(((bytes & (kFaintBit - 1)) << E4M3::kShift) + kRebias - faint);
+  using packed::E4M3;
+  constexpr uint32_t kRebias = E4M3::kRebias + kExponentShift * E4M3::kFirstNormal;
+  const Words start = Words((bytes & 0x78) == 0) & (kRebias + E4M3::kFirstNormal);
+  const Words scales = (bytes & 0x7F) + (start ? start : Words{} + kRebias);
+  return Floats(scales << E4M3::kShift) - Floats(start << E4M3::kShift);
 }
 
 // Eight neighbours along k, from a word of packed_fp8.h in each lane.

@@ -19,14 +19,14 @@ class Consumer {
       : pipeline_(pipeline), reader_(weights), at_{stages}, index_(index) {}
 
   // Adds the next stages to `sums`.
-  template <typename W, typename Hooks = NoHooks>
-  MOE_DEVICE void multiply(const Gemm& gemm, int k_tiles, Accumulators<W>& sums, Hooks&& hooks = {}) {
+  template <typename W, typename Hook = std::nullptr_t>
+  MOE_DEVICE void multiply(const Gemm& gemm, int k_tiles, Accumulators<W>& sums, Hook&& hook = nullptr) {
     if constexpr (Traits::kMainloop == Mainloop::kMmaSync)
       mainloop_mma_sync(pipeline_, at_, reader_, index_, k_tiles, sums);
     else if constexpr (Traits::kMainloop == Mainloop::kWgmma)
-      mainloop_wgmma(pipeline_, at_, reader_, index_, k_tiles, sums, hooks);
+      mainloop_wgmma(pipeline_, at_, reader_, index_, k_tiles, sums, hook);
     else if constexpr (Traits::kMainloop == Mainloop::kWgmmaPingPong)
-      mainloop_wgmma_ping_pong(pipeline_, at_, reader_, index_, k_tiles, gemm.gathered, sums, hooks);
+      mainloop_wgmma_ping_pong(pipeline_, at_, reader_, index_, k_tiles, sums, hook);
     else
       mainloop_wgmma_pipelined(pipeline_, at_, reader_, index_, k_tiles, gemm.gathered, sums);
   }
@@ -74,9 +74,9 @@ class Consumer {
       const typename Format::RowScales row_scales(gemm, work.tile.expert, n_tile);
       Accumulators<W> sums;
       if constexpr (Traits::kFp8) {
-        Fp8Sums<Traits, W> hooks(pipeline_, reader_, index_, turn_, gemm, index > 0, place, sums);
-        multiply(gemm, k_tiles, sums, hooks);
-        hooks.end();
+        Fp8Sums<Traits, W> hook(pipeline_, reader_, index_, gemm, index > 0, place, sums);
+        multiply(gemm, k_tiles, sums, hook);
+        hook.end();
       } else {
         multiply(gemm, k_tiles, sums);
       }
@@ -92,7 +92,6 @@ class Consumer {
   const typename Format::template Reader<typename Traits::In> reader_;
   PipelineState at_;
   int index_;
-  int turn_ = 0;  // see Fp8Sums
 };
 
 }  // namespace moe::cuda

@@ -63,11 +63,11 @@ class StagedFp8 {
         rows_(ptx::row_at(static_cast<char*>(const_cast<void*>(reader.in)),
                           uniform(tile.first_slot), reader.in_pitch)),
         scales_(reader.fp8_scales +
-                int64_t{uniform(tile.first_slot)} * reader.k_tiles * kStagedScaleRoom) {}
+                int64_t{uniform(tile.first_slot)} * reader.k_tiles) {}
 
   MOE_DEVICE char* rows(int k_tile) const { return rows_ + 2 * k_tile * tokens_ * kRowBytes; }
   MOE_DEVICE float* scales(int k_tile) const {
-    return scales_ + k_tile * tokens_ * kStagedScaleRoom;
+    return scales_ + k_tile * tokens_;
   }
 
   // By all of kWarps, once these k-tiles are stored. A warp's task is an n8 of one k-tile.

@@ -12,10 +12,6 @@ namespace moe::cuda {
 // A float16 result that overflows is also stored divided by this, at Gemm::overflow_offset.
 constexpr float kOverflowDivisor = 65536;
 
-// Floats in Gemm::fp8_scales for each slot and k-tile of a second GEMM. A token tile's scales for one
-// k-tile lie together, and TMA wants them at a multiple of 16 bytes.
-constexpr int kStagedScaleRoom = 4;
-
 // See fp8_sums.cuh. Each block has room for this many vectors of promoted sums.
 constexpr int kPromotedKTiles = 20, kPromotedVectors = 18 * 256;
 

@@ -4,8 +4,7 @@
 // ptxas takes the fragments that cross the back edge to be live from the kernel's start, once for
 // each width, and runs out of registers.
 //
-// Two of the loops take *hooks*, for W4A8. They call prepare(stage) once it is full, and then
-// begin(stage) before its wgmmas, when none is in flight and the sums may be changed.
+// Under W4A8 a loop calls hook(stage, its slices) at that point: see fp8_sums.cuh.
 #pragma once
 
 #include "cuda/gemm/accumulators.cuh"
@@ -37,28 +36,23 @@ MOE_DEVICE void pin(Accumulators<W>& sums) {
     wgmma::pin(sums.halves[0][i]), wgmma::pin(sums.halves[1][i]);
 }
 
-struct NoHooks {
-  MOE_DEVICE void prepare(PipelineState) {}
-  MOE_DEVICE void begin(PipelineState) {}
-};
-
 // Other warp groups fill this one's gaps, so what counts is the number of instructions.
-template <typename Traits, typename Reader, typename W, typename Hooks>
+template <typename Traits, typename Reader, typename W, typename Hook>
 MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, const Reader& reader,
-                               int consumer, int k_tiles, Accumulators<W>& sums, Hooks& hooks) {
+                               int consumer, int k_tiles, Accumulators<W>& sums, Hook& hook) {
   static_assert(Traits::kStageKTiles == 1 && Traits::kProxyFence == ProxyFence::kByProducer);
   pin(sums);
 #pragma unroll 1
   do {
     pipeline.full.wait(at);
-    hooks.prepare(at), hooks.begin(at);
     const typename Traits::Stage& stage = pipeline.stages[at.index];
     typename Reader::Slice slices[2];
     // Four consumers have no registers for a second slice beside a wide tile. It is read after the
     // wait, since ptxas would move its conversion up across that.
-    constexpr bool kOneSlice = Traits::kConsumers == 4 && W::kN8s > (Traits::kFp8 ? 3 : 5);
+    constexpr bool kOneSlice = Traits::kConsumers == 4 && W::kN8s > 5 && !Traits::kFp8;
     const auto& tile = stage.weights[consumer][0];
     kOneSlice ? void(slices[0] = reader.read(tile, 0)) : reader.read(tile, slices);
+    if constexpr (Traits::kFp8) hook(at, slices);
     Fragments<uint32_t> a[2];
     reader.convert(slices[0], a[0]);
     issue_wgmmas<Traits>(a[0], stage, 0, sums);
@@ -130,35 +124,27 @@ MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineSta
 
 // Two consumers take turns: one converts a whole stage while the other's wgmmas run. Left alone
 // they stay in step, and then contend for the ALUs and for the tensor cores by turns.
-template <typename Traits, typename Reader, typename W, typename Hooks>
+template <typename Traits, typename Reader, typename W, typename Hook>
 MOE_DEVICE void mainloop_wgmma_ping_pong(Pipeline<Traits>& pipeline, PipelineState& at,
                                          const Reader& reader, int consumer, int k_tiles,
-                                         bool gathered, Accumulators<W>& sums, Hooks& hooks) {
-  static_assert(Traits::kStageKTiles == 1 && Traits::kConsumers == 2);
+                                         Accumulators<W>& sums, Hook& hook) {
+  static_assert(Traits::kStageKTiles == 1 && Traits::kProxyFence == ProxyFence::kByProducer);
   typename Reader::Slice slices[2];
   const auto read = [&] {
-    pipeline.wait_full(at, gathered);
+    pipeline.full.wait(at);
     reader.read(pipeline.stages[at.index].weights[consumer][0], slices);
-    hooks.prepare(at);
   };
   pin(sums);
   read();
 #pragma unroll 1
   do {
     const PipelineState now = at;
-    hooks.begin(now);
+    hook(now, slices);
     Fragments<uint32_t> a[2];
     reader.convert(slices[0], a[0]);
-#if !(V & 16)
-    reader.convert(slices[1], a[1]);
-    a[1].pin();
-#endif
-    a[0].pin();
     if (!(V & 4) && consumer == 1) pipeline.issued.wait(now);
     issue_wgmmas<Traits>(a[0], pipeline.stages[now.index], 0, sums);
-#if V & 16
     reader.convert(slices[1], a[1]);
-#endif
     if (V & 32 && consumer == 0) pipeline.issued.arrive(now);
     issue_wgmmas<Traits>(a[1], pipeline.stages[now.index], 1, sums);
     if (!(V & 32) && consumer == 0) pipeline.issued.arrive(now);

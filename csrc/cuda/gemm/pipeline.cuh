@@ -9,8 +9,7 @@ namespace moe::cuda {
 constexpr int kRowWarps = 2;  // the producers that load tokens. They are the block's last warps
 constexpr int kRowThreads = kRowWarps * kWarpSize;
 
-// Each consumer has one of its own from kConsumerBarriers on.
-enum NamedBarrier { kBlockBarrier = 1, kGroupBarrier, kFinalizeBarrier, kConsumerBarriers };
+enum NamedBarrier { kBlockBarrier = 1, kGroupBarrier, kFinalizeBarrier };
 
 // A position in a ring.
 struct PipelineState {

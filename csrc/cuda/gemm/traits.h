@@ -51,8 +51,8 @@ struct KernelTraits : Shape {
   static constexpr Mainloop kMainloop = kLoop;
   static constexpr bool kHopper = kLoop != Mainloop::kMmaSync;
   static constexpr bool kTakesTurns = kLoop == Mainloop::kWgmmaStaggered || kLoop == Mainloop::kWgmmaPingPong;
-  static constexpr ProxyFence kProxyFence = kLoop == Mainloop::kWgmma ? ProxyFence::kByProducer
-                                            : kTakesTurns
+  static constexpr ProxyFence kProxyFence = kLoop == Mainloop::kWgmma || kLoop == Mainloop::kWgmmaPingPong ? ProxyFence::kByProducer
+                                            : kLoop == Mainloop::kWgmmaStaggered
                                                 ? ProxyFence::kByConsumer
                                                 : ProxyFence::kNone;
   static constexpr bool kPlainOnly = false;   // it has an epilogue only for Gemm::plain
@@ -68,9 +68,9 @@ struct KernelTraits : Shape {
 
   // See fp8_sums.cuh. Inside the stages, these would round each up by 1 KB.
   struct Fp8Scales {
-    alignas(16) float of_work_tile[kWorkTiles][Shape::kTileTokens];  // the first GEMM's
-    alignas(16) float of_stage[kMaxFp8Stages][Shape::kTileTokens];  // the second GEMM's
-    alignas(16) float factors[Shape::kConsumers][2][Shape::kTileTokens];
+    static constexpr int kRoom = round_up(Shape::kTileTokens, 2 * kN8);
+    alignas(16) float of_work_tile[kWorkTiles][kRoom];  // the units at a pass's end
+    alignas(16) float of_stage[kMaxFp8Stages][kRoom];   // the second GEMM's factors
   };
 };
 

@@ -17,9 +17,6 @@ namespace moe::cuda {
 template <typename Pair>
 struct Fragments {
   Pair of[2][2][4];  // [k16 step][m64 half]
-#ifdef __CUDACC__
-  __device__ __forceinline__ void pin() { for (auto& s : of) for (auto& h : s) for (auto& r : h) asm volatile("" : "+r"(r)); }
-#endif
 };
 
 struct Nvfp4Format {

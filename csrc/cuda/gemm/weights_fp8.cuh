@@ -42,8 +42,11 @@ class Fp8Format::Loader {
 template <typename In>
 class Fp8Format::Reader {
  public:
+  struct alignas(16) Words {
+    uint32_t of[4];  // [row]
+  };
   struct Slice {
-    uint4 codes[2];  // [k32 step][row]
+    Words codes[2];  // [k32 step]
     uint32_t scales;
   };
 
@@ -55,44 +58,52 @@ class Fp8Format::Reader {
 
   MOE_DEVICE Slice read(const Tile& tile, int slice) const {
     const auto& codes = tile.halves[slice].codes;
-    return {{*reinterpret_cast<const uint4*>(codes[0][thread_]),
-             *reinterpret_cast<const uint4*>(codes[1][thread_])},
-            scales_of(tile, slice)};
+    return {{*reinterpret_cast<const Words*>(codes[0][thread_]),
+             *reinterpret_cast<const Words*>(codes[1][thread_])},
+            (&tile.halves[slice].scales[0][0])[thread_]};
   }
 
   MOE_DEVICE void read(const Tile& tile, Slice (&slices)[2]) const {
     slices[0] = read(tile, 0), slices[1] = read(tile, 1);
   }
 
-  // Whether this thread has a faint block. convert() gives zeros for those.
-  MOE_DEVICE bool has_faint(const Tile& tile) const {
-    return (scales_of(tile, 0) | scales_of(tile, 1)) & kFaintBits;
+  // All threads agree. The vote tells the compiler so.
+  static MOE_DEVICE bool has_faint(const Slice (&slices)[2]) {
+    return __any_sync(kAllLanes, (slices[0].scales | slices[1].scales) & packed_fp8::kFaintFlag);
   }
 
-  // A slice of which convert() gives the faint blocks alone, kFaintGain times too large.
-  MOE_DEVICE Slice read_faint(const Tile& tile, int slice) const {
-    Slice faint = read(tile, slice);
-    faint.scales ^= kFaintBits;
-    return faint;
+  static constexpr float kFaintGain = 256;
+
+  // What convert() can take of a slice with faint blocks: those, kFaintGain times too large, or the others.
+  static MOE_DEVICE Slice select(const Slice& slice, bool faint) {
+    Slice part{};
+#pragma unroll
+    for (int row = 0; row < 4; ++row) {
+      const uint32_t scale = slice.scales >> 8 * row & 0x7F;
+      // An E4M3 number's bits, put in a float, are 2^-120 times its value.
+      const float raised = bit_cast<float>(scale << 20) * 0x1p120f * kFaintGain;
+      const uint32_t wanted = (scale < packed_fp8::kLeastBrightScale) == faint ? ~0u : 0;
+      part.scales |= ((faint ? (bit_cast<uint32_t>(raised) >> 20) - packed::E4M3::kRebias : scale) & wanted & 0x7F) << 8 * row;
+#pragma unroll
+      for (int step = 0; step < 2; ++step) part.codes[step].of[row] = slice.codes[step].of[row] & wanted;
+    }
+    return part;
   }
 
   MOE_DEVICE void convert(const Slice& slice, Fragments<uint32_t>& a) const {
     // Doubling an E4M3 number adds 8 to its byte. Times 1.5 adds 4, and one more to the mantissas
     // from 1 to 5, which are those that carry out when 7 is added, but not when 2 is.
-    const uint32_t halves = slice.scales & ~kFaintBits;
-    const uint32_t rounded =
-        halves + (((halves + 0x07070707) ^ (halves + 0x02020202)) & 0x08080808) / 8;
+    static_assert(packed_fp8::kDivisor == 8);
+    const uint32_t scales = slice.scales,
+                   rounded = scales + (((scales + 0x07070707) ^ (scales + 0x02020202)) & 0x08080808) / 8;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      // Of the codes 0 to 1.5, and 2 to 6. A selector's top bit spreads its byte's sign.
-      const uint32_t low = ptx::permute(halves, rounded, 0x4008 + 0x1111 * row) + 0x0C080000,
-                     high = ptx::permute(halves, rounded, 0x4040 + 0x1111 * row) + 0x1C181410,
-                     faint = ptx::permute(slice.scales, 0, 0x8888 + 0x1111 * row);
+      // Of the codes 0 to 1.5, and 2 to 6. The selector 8 spreads a byte's top bit, which is 0.
+      const uint32_t low = ptx::permute(scales, rounded, 0x4008 + 0x1111 * row) - 0x14182000,
+                     high = ptx::permute(scales, rounded, 0x4040 + 0x1111 * row) - 0x04080C10;
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
-        const uint4& words = slice.codes[step];
-        const uint32_t word = row == 0 ? words.x : row == 1 ? words.y : row == 2 ? words.z : words.w;
-        const uint32_t selectors = ptx::and_not<packed_fp8::kMagnitudeBits>(word, faint);
+        const uint32_t word = slice.codes[step].of[row], selectors = word & packed_fp8::kMagnitudeBits;
         uint32_t* const to = a.of[step][row / 2] + row % 2;
         to[0] = ptx::and_or<packed_fp8::kByteSigns>(word, ptx::permute(low, high, selectors));
         to[2] =
@@ -102,15 +113,9 @@ class Fp8Format::Reader {
   }
 
  private:
-  static constexpr uint32_t kFaintBits = packed_fp8::kFaintBit * 0x01010101;
-
   // A shift, but off the ALUs, which are the limit. As float16, selectors are never NaN.
   static MOE_DEVICE uint32_t high_half(uint32_t selectors) {
     return ptx::scale_pair<f16>(0x3C003C00, selectors, 1);
-  }
-
-  MOE_DEVICE uint32_t scales_of(const Tile& tile, int slice) const {
-    return (&tile.halves[slice].scales[0][0])[thread_];
   }
 
   int thread_;

@@ -42,7 +42,7 @@ struct PrefillNvfp4Sm80 : KernelTraits<T, T, Nvfp4Format, Mainloop::kMmaSync, Bl
 
 // ---- W4A8. A k-tile has twice the weights, for as many MMAs.
 template <typename T>
-struct DecodeFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmma, BlockShape<4, 1, 48, 8>> {
+struct DecodeFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmma, BlockShape<4, 1, 40, 8>> {
   static constexpr int kCosts[] = {48, 36, 3};
 };
 template <typename T>

@@ -16,7 +16,7 @@ inline Problem mlp_problem(const Experts& e, const Groups& groups, int64_t slots
   // The activations between the two are 16-bit at first, and padded to whole k-tiles.
   up.out_pitch = down.in_pitch = down.k_tiles * kRowBytes << e.down.w4a8;
   down.in = up.out = arena.take<char>(slots * up.out_pitch);
-  if (e.down.w4a8) down.fp8_scales = arena.take<float>(slots * down.k_tiles * kStagedScaleRoom), down.take_promoted(arena);
+  if (e.down.w4a8) down.fp8_scales = arena.take<float>(slots * down.k_tiles), down.take_promoted(arena);
   up.bias_dtype = down.bias_dtype = DType::kFloat32;
 
   const bool gated = e.gate_up.gated;

@@ -25,6 +25,10 @@ __global__ void pack_kernel(const __grid_constant__ RepackParams p, ScaleId* fir
   });
 }
 
+__global__ void flag_faint_kernel(packed::Tile* tiles, int64_t count) {
+  grid_stride(count, [&](int64_t tile) { packed_fp8::flag_if_faint(tiles[tile]); });
+}
+
 __global__ void unpack_kernel(const __grid_constant__ RepackParams p) {
   for_each_cell(p, [](const NTile& n_tile, int quad, int step) { n_tile.unpack(quad, step); });
 }
@@ -60,6 +64,8 @@ ScaleId pack(const RepackParams& p, ScaleId* workspace, Stream stream) {
   static_assert(kNoScale == 0xFFFFFFFFFFFFFFFF);
   check(cudaMemsetAsync(workspace, 0xFF, sizeof(ScaleId), on.stream()));
   on.launch(pack_kernel, on.blocks_for(p.cells(), kThreads), kThreads, p, workspace);
+  if (p.w4a8)
+    on.launch(flag_faint_kernel, on.blocks_for(p.all_tiles(), kThreads), kThreads, p.tiles, p.all_tiles());
   ScaleId invalid;
   check(cudaMemcpyAsync(&invalid, workspace, sizeof(invalid), cudaMemcpyDeviceToHost, on.stream()));
   check(cudaStreamSynchronize(on.stream()));

@@ -25,6 +25,13 @@ MOE_DEVICE void increment_shared_if(bool wanted, int* counter) {
       "r"(int{wanted}));
 }
 
+// Adds eight bfloat16 numbers to those in global memory, and waits for nothing. It needs sm_90.
+MOE_DEVICE void add_bf16(uint4* to, uint4 v) {
+  asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x),
+               "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
 // ---- Words that pass between blocks with no flag: the reader polls the data itself ----
 
 // Marks a word that is still to be written. As a float, or as two 16-bit floats, it is a NaN that

@@ -27,6 +27,12 @@ class MBarrier {
                  : "memory");
   }
 
+  // The same, but the arrival is still to come.
+  MOE_DEVICE void expect_tx(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   // Arrives once this thread's earlier cp.async copies have landed.
   MOE_DEVICE void arrive_on_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
@@ -77,18 +83,6 @@ MOE_DEVICE void named_barrier_arrive(int threads) {
 template <int kName>
 MOE_DEVICE void named_barrier_sync(int threads) {
   asm volatile("barrier.sync %0, %1;" ::"n"(kName), "r"(threads) : "memory");
-}
-
-// Also returns whether any thread has given true. A kernel that computes a name takes all 16.
-MOE_DEVICE bool named_barrier_any(int name, int threads, bool mine) {
-  int any;
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.s32 p, %3, 0;\nbarrier.red.or.aligned.pred p, %1, %2, p;\n"
-      "selp.s32 %0, 1, 0, p;\n}"
-      : "=r"(any)
-      : "r"(name), "r"(threads), "r"(int{mine})
-      : "memory");
-  return any;
 }
 
 // Lets the next cluster barrier publish the mbarriers that this thread has initialised.

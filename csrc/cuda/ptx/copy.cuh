@@ -111,23 +111,6 @@ MOE_DEVICE float2 load_shared(uint32_t from) {
   return v;
 }
 
-// Predicated, since after a branch ptxas would no longer take the warp to be converged.
-MOE_DEVICE void store_shared_if(bool wanted, float* to, float2 v) {
-  asm volatile(
-      "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %3, 0;\n@wanted st.shared.v2.f32 [%0], {%1, %2};\n}"
-      ::"r"(shared_address(to)), "f"(v.x), "f"(v.y), "r"(int{wanted}) : "memory");
-}
-
-// Eight bfloat16 numbers, in global memory. Neither way waits for anything.
-MOE_DEVICE void store_or_add_bf16(bool adds, uint4* to, uint4 v) {
-  asm volatile(
-      "{\n.reg .pred adds;\nsetp.ne.s32 adds, %5, 0;\n"
-      "@adds red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};\n"
-      "@!adds st.global.cg.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"l"(to),
-      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int{adds})
-      : "memory");
-}
-
 MOE_DEVICE uint4 load_shared_16(uint32_t from) {
   uint4 v;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -88,13 +88,6 @@ MOE_DEVICE uint32_t and_or(uint32_t x, uint32_t bits) {
   return x;
 }
 
-// x & kMask & ~cleared, likewise.
-template <uint32_t kMask>
-MOE_DEVICE uint32_t and_not(uint32_t x, uint32_t cleared) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x40;" : "+r"(x) : "n"(kMask), "r"(cleared));
-  return x;
-}
-
 // PRMT. Unlike __byte_perm, it does not mask its selectors.
 MOE_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
