@@ -15,22 +15,28 @@ using packed::Tile;
 
 // ---- Codes ----
 //
-// A word holds eight codes of one row. Their magnitudes stay in their nibbles, as PRMT's selectors.
+// A word holds eight codes of one row. Their magnitudes stay in their nibbles, as PRMT's selectors,
+// but those of 1 and 1.5 trade places, which makes the table cheaper to build.
+//
 // The sign of code j < 4 is the top bit of byte j, and that of code 4 + j lies four bits below it.
 
 constexpr uint32_t kMagnitudeBits = 0x77777777, kByteSigns = 0x80808080;
 
 MOE_INLINE constexpr int sign_bit(int code) { return 8 * (code % 4) + (code < 4 ? 7 : 3); }
 
+MOE_INLINE constexpr uint32_t trade_magnitudes(uint32_t word) {
+  return (word & kMagnitudeBits) ^ (word >> 1 & ~word >> 2 & 0x11111111);
+}
+
 // Between a word and the checkpoint's.
 MOE_INLINE constexpr uint32_t scatter(uint32_t codes) {
-  uint32_t word = codes & kMagnitudeBits;
+  uint32_t word = trade_magnitudes(codes);
   for (int i = 0; i < 8; ++i) word |= (codes >> (4 * i + 3) & 1) << sign_bit(i);
   return word;
 }
 
 MOE_INLINE constexpr uint32_t gather(uint32_t word) {
-  uint32_t codes = word & kMagnitudeBits;
+  uint32_t codes = trade_magnitudes(word);
   for (int i = 0; i < 8; ++i) codes |= (word >> sign_bit(i) & 1) << (4 * i + 3);
   return codes;
 }

@@ -115,6 +115,7 @@ MOE_TARGET inline Floats fp8_scales_of(Words bytes) {
 // Eight neighbours along k, from a word of packed_fp8.h in each lane.
 MOE_TARGET inline void dequantize_fp8_words(Words words, Floats scales, Floats (*strip)[kVectors],
                                             int column) {
+  words ^= words >> 1 & ~words >> 2 & 0x11111111;  // as trade_magnitudes
 #pragma GCC unroll 8
   for (int code = 0; code < 8; ++code) {
     const Words both = raise_pair((words >> 4 * (code % 4) & 0x00070007) << 6);

@@ -37,7 +37,7 @@ class Fp8Sums {
     const bool faint = Reader::has_faint(slices), promotes = !(V & 2) && stages == kPromotedKTiles,
                moves = second_ && stages > 0 && !(V & 8);
     if (!(faint | promotes | moves)) return;
-    if (promotes | moves) multiply(second_ ? pipeline_.fp8.of_stage[at.index] : last_units_);
+    if (moves) multiply(pipeline_.fp8.of_stage[at.index]);
     if (!(faint | promotes)) return;
     if (promotes) promote(), stages_ = 1;
     if (!faint) return;
@@ -47,13 +47,16 @@ class Fp8Sums {
     for (int i = 0; i < 2; ++i) slices[i] = Reader::select(reader_.read(stage.weights[consumer_][0], i), false);
   }
 
-  // Leaves the whole sums, out of their units.
+  // Leaves the whole sums, out of their units. The second GEMM's left theirs when promoted.
   MOE_DEVICE void end() {
+    if (promoted_ && !second_) add_promoted();
     multiply(last_units_);
-    if (promoted_) add_promoted();
+    if (promoted_ && second_) add_promoted();
   }
 
  private:
+  static constexpr int kPitch = Traits::kConsumerThreads;  // of promoted(), for each n8
+
   // The factors are ordered by_thread.
   MOE_DEVICE void multiply(const float* factors) {
     const uint32_t mine = ptx::shared_address(factors) + reader_.thread() % 4 * sizeof(float4);
@@ -76,15 +79,13 @@ class Fp8Sums {
   }
 
   // A vector is a thread's sums of one n8, in bfloat16: about as exact as the tensor cores.
-  MOE_DEVICE uint4* promoted(int n8) const {
-    static_assert(Traits::kConsumerThreads * Traits::kTileTokens / kN8 <= kPromotedVectors);
-    return static_cast<uint4*>(gemm_.promoted) +
-           (blockIdx.x * kPromotedVectors + consumer_ * kWarpGroupSize + reader_.thread()) +
-           n8 * Traits::kConsumerThreads;
+  MOE_DEVICE uint4* promoted() const {
+    static_assert(kPitch * Traits::kTileTokens / kN8 <= kPromotedVectors);
+    return static_cast<uint4*>(gemm_.promoted) + opaque(blockIdx.x * kPromotedVectors + threadIdx.x);
   }
 
   MOE_DEVICE void promote() {
-    uint4 vectors[W::kN8s];
+    uint4 *const to = promoted(), vectors[W::kN8s];
 #pragma unroll
     for (int n8 = 0; n8 < W::kN8s; ++n8) {
       const auto word = [&](int row) {
@@ -94,19 +95,20 @@ class Fp8Sums {
     }
     if (promoted_) {
 #pragma unroll
-      for (int n8 = 0; n8 < W::kN8s; ++n8) ptx::add_bf16(promoted(n8), vectors[n8]);
+      for (int n8 = 0; n8 < W::kN8s; ++n8) ptx::add_bf16(to + n8 * kPitch, vectors[n8]);
     } else {
 #pragma unroll
-      for (int n8 = 0; n8 < W::kN8s; ++n8) __stcg(promoted(n8), vectors[n8]);
+      for (int n8 = 0; n8 < W::kN8s; ++n8) __stcg(to + n8 * kPitch, vectors[n8]);
     }
     sums_ = {}, promoted_ = true;
     pin(sums_);
   }
 
   MOE_DEVICE void add_promoted() {
+    const uint4* const from = promoted();
 #pragma unroll
     for (int n8 = 0; n8 < W::kN8s; ++n8) {
-      const uint4 words = __ldcg(promoted(n8));
+      const uint4 words = __ldcg(from + n8 * kPitch);
       const auto add = [&](int row, uint32_t word) {
         const float2 pair = ptx::widen_pair<bf16>(word);
         sums_.at(n8, 0, row) += pair.x, sums_.at(n8, 1, row) += pair.y;

@@ -50,9 +50,8 @@ class Fp8Format::Reader {
     uint32_t scales;
   };
 
-  // The shuffle keeps ptxas from working the index out again in every stage.
   MOE_DEVICE explicit Reader(const Weights&)
-      : thread_(__shfl_xor_sync(kAllLanes, threadIdx.x % kWarpGroupSize, 0)) {}
+      : thread_(opaque(threadIdx.x % kWarpGroupSize)) {}
 
   MOE_DEVICE uint32_t thread() const { return thread_; }  // of the warp group
 
@@ -98,9 +97,9 @@ class Fp8Format::Reader {
                    rounded = scales + (((scales + 0x07070707) ^ (scales + 0x02020202)) & 0x08080808) / 8;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      // Of the codes 0 to 1.5, and 2 to 6. The selector 8 spreads a byte's top bit, which is 0.
-      const uint32_t low = ptx::permute(scales, rounded, 0x4008 + 0x1111 * row) - 0x14182000,
-                     high = ptx::permute(scales, rounded, 0x4040 + 0x1111 * row) - 0x04080C10;
+      // The table is {0, 0.5, 1.5, 1} and {2, 3, 4, 6}, times the scale over 8.
+      const uint32_t bytes = ptx::permute(scales, rounded, 0x4040 + 0x1111 * row),
+                     low = bytes * 256 - 0x18142000, high = bytes - 0x04080C10;
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         const uint32_t word = slice.codes[step].of[row], selectors = word & packed_fp8::kMagnitudeBits;

@@ -59,10 +59,9 @@ class Nvfp4Format::Reader {
     uint2 scales;  // [k16 step]
   };
 
-  // The shuffles keep ptxas from working the offsets out again in every stage.
   MOE_DEVICE explicit Reader(const Weights&)
-      : codes_(__shfl_xor_sync(kAllLanes, threadIdx.x % kWarpGroupSize * 16, 0)),
-        scales_(__shfl_xor_sync(kAllLanes, threadIdx.x % kWarpGroupSize / 4 * 16, 0)) {}
+      : codes_(opaque(threadIdx.x % kWarpGroupSize * 16)),
+        scales_(opaque(threadIdx.x % kWarpGroupSize / 4 * 16)) {}
 
   MOE_DEVICE Slice read(const Tile& tile, int slice) const {
     return {at<uint4>(tile.codes[slice], codes_), at<uint2>(&tile.scales[0][2 * slice], scales_)};

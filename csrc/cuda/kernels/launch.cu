@@ -103,9 +103,16 @@ bool try_gemv(const Launcher& on, const Problem& problem, const void* workspace,
 }
 
 template <typename T>
+void launch_fp8(const Launcher& on, const Problem& problem, const Workspace& workspace) {
+  if constexpr (kIsBf16<T>)
+    if (problem.is_plain())
+      return launch_pair<DecodeFp8Sm90<T>, PrefillFp8Sm90<T>, DecodeFp8SmallSm90>(on, problem, workspace);
+  launch_pair<DecodeFp8Sm90<T>, PrefillFp8Sm90<T>>(on, problem, workspace);
+}
+
+template <typename T>
 void launch_nvfp4(const Launcher& on, const Problem& problem, const Workspace& workspace) {
-  if (problem.gemms[0].weights.w4a8)
-    return launch_pair<DecodeFp8Sm90<T>, PrefillFp8Sm90<T>>(on, problem, workspace);
+  if (problem.gemms[0].weights.w4a8) return launch_fp8<T>(on, problem, workspace);
   if (try_gemv<0>(on, problem, workspace.plan)) return;
   if (!on.gpu().hopper)
     return launch_pair<DecodeNvfp4Sm80<T>, PrefillNvfp4Sm80<T>>(on, problem, workspace);

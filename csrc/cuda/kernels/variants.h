@@ -43,11 +43,15 @@ struct PrefillNvfp4Sm80 : KernelTraits<T, T, Nvfp4Format, Mainloop::kMmaSync, Bl
 // ---- W4A8. A k-tile has twice the weights, for as many MMAs.
 template <typename T>
 struct DecodeFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmma, BlockShape<4, 1, 40, 8>> {
-  static constexpr int kCosts[] = {48, 36, 3};
+  static constexpr int kCosts[] = {52, 46, 6};
+};
+struct DecodeFp8SmallSm90 : KernelTraits<fp8, bf16, Fp8Format, Mainloop::kWgmma, BlockShape<4, 1, 16, 8>> {
+  static constexpr int kCosts[] = {52, 46, 6};
+  static constexpr bool kPlainOnly = true, kRoutedOnly = true;
 };
 template <typename T>
-struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaPingPong, BlockShape<2, 1, 144, (V & 1024 ? 72 : 8)>> {
-  static constexpr int kCosts[] = {60, 20, 4};
+struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaPingPong, BlockShape<2, 1, (V & 512 ? 160 : 144), (V & 1024 ? 16 : 8)>> {
+  static constexpr int kCosts[] = {64, 44, 4};
 };
 
 // ---- 16-bit weights. A tile is 3.6 times as large, so a stage has fewer. L2 sets the least cost.

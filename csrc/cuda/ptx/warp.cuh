@@ -21,6 +21,9 @@ MOE_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 // Tells the compiler that all lanes hold the same value, so that it may use uniform registers.
 MOE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Hides where a value comes from, so that ptxas neither works it out again nor hoists its uses.
+MOE_DEVICE uint32_t opaque(uint32_t value) { return __shfl_xor_sync(kAllLanes, value, 0); }
+
 MOE_DEVICE float warp_sum(float x) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
@@ -73,11 +76,15 @@ constexpr bool kHasWgmma = false;
 
 MOE_DEVICE uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
-// base + row * pitch, as one instruction. The compiler would keep each product in two registers.
+// base + row * pitch, as one instruction. The compiler would keep each product in two registers,
+// and ptxas makes three instructions of a mad.wide.
 template <typename Byte>
 MOE_DEVICE Byte* row_at(Byte* base, uint32_t row, uint32_t pitch) {
   Byte* address;
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(row), "r"(pitch), "l"(base));
+  asm("{\n.reg .u32 low, high;\nmov.b64 {low, high}, %3;\nmad.lo.cc.u32 low, %1, %2, low;\n"
+      "madc.hi.u32 high, %1, %2, high;\nmov.b64 %0, {low, high};\n}"
+      : "=l"(address)
+      : "r"(row), "r"(pitch), "l"(base));
   return address;
 }
 

@@ -65,11 +65,10 @@ class QuadSums {
 template <typename In>
 class GemvRing {
  public:
-  // The shuffles keep ptxas from working the addresses out again in every step.
   MOE_DEVICE GemvRing(GemvStage* stages, const Weights& weights)
       : reader_(weights),
-        codes_(__shfl_xor_sync(kAllLanes, ptx::shared_address(stages->codes[0][lane_id()]), 0)),
-        scales_(__shfl_xor_sync(kAllLanes, ptx::shared_address(stages->scales[lane_id() / 4]), 0)) {
+        codes_(opaque(ptx::shared_address(stages->codes[0][lane_id()]))),
+        scales_(opaque(ptx::shared_address(stages->scales[lane_id() / 4]))) {
   }
 
   // Multiplies the steps of `weights`, whose first are in the ring, and leaves there the first of

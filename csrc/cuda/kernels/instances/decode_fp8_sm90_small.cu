@@ -1,0 +1,5 @@
+#include "cuda/kernels/decode.cuh"
+
+namespace moe::cuda {
+template void launch_decode<DecodeFp8SmallSm90>(const Launcher&, const KernelParams&);
+}  // namespace moe::cuda
