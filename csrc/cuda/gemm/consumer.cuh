@@ -54,7 +54,7 @@ class Consumer {
       });
       const bool stages = uniform(work.gemm) + 1 < num_gemms;
       if constexpr (Traits::kFp8)
-        if (!(V & 1) && stages && uniform(work.span.first_k_tile) == 0) round_activations<Traits>(gemms, work);
+        if (stages && uniform(work.span.first_k_tile) == 0) round_activations<Traits>(gemms, work);
       __syncwarp();
       if (stages) pipeline_.stored.arrive(place);
     });

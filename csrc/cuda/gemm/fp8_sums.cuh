@@ -31,16 +31,21 @@ class Fp8Sums {
         second_(second),
         sums_(sums) {}
 
-  // Before a stage's wgmmas. It multiplies any faint blocks itself, and takes them out of `slices`.
-  MOE_DEVICE void operator()(PipelineState at, Reader::Slice (&slices)[2]) {
-    const int stages = stages_++;
-    const bool faint = Reader::has_faint(slices), promotes = !(V & 2) && stages == kPromotedKTiles,
-               moves = second_ && stages > 0 && !(V & 8);
-    if (!(faint | promotes | moves)) return;
-    if (moves) multiply(pipeline_.fp8.of_stage[at.index]);
-    if (!(faint | promotes)) return;
+  MOE_DEVICE bool second() const { return second_; }
+
+  // Once for each stage. Returns whether its wgmmas must wait for a call of begin().
+  MOE_DEVICE bool inspect(const Reader::Slice (&slices)[2]) {
+    faint_ = Reader::has_faint(slices);
+    return faint_ | (stages_++ == kPromotedKTiles) | second_;
+  }
+
+  // It multiplies any faint blocks itself, and takes them out of `slices`.
+  MOE_DEVICE void begin(PipelineState at, Reader::Slice (&slices)[2]) {
+    const bool promotes = stages_ > kPromotedKTiles;
+    if (second_ && stages_ > 1) multiply(pipeline_.fp8.of_stage[at.index]);
+    if (!(faint_ | promotes)) return;
     if (promotes) promote(), stages_ = 1;
-    if (!faint) return;
+    if (!faint_) return;
     const typename Traits::Stage& stage = pipeline_.stages[at.index];
     add_faint(stage);
 #pragma unroll
@@ -144,8 +149,8 @@ class Fp8Sums {
   const int consumer_;
   const bool second_;
   Accumulators<W>& sums_;
-  int stages_ = 0;  // in the sums
-  bool promoted_ = false;
+  int stages_ = 0;  // inspected since the last promotion
+  bool promoted_ = false, faint_;
 };
 
 }  // namespace moe::cuda

@@ -13,7 +13,7 @@ namespace moe::cuda {
 constexpr float kOverflowDivisor = 65536;
 
 // See fp8_sums.cuh. Each block has room for this many vectors of promoted sums.
-constexpr int kPromotedKTiles = 20, kPromotedVectors = 20 * 256;
+constexpr int kPromotedKTiles = 20, kPromotedVectors = 18 * 256;
 
 // out[slot] = activation((weights[expert of the slot] . in[row of the slot]) * scales + bias)
 struct Gemm {

@@ -52,7 +52,8 @@ MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, co
     constexpr bool kOneSlice = Traits::kConsumers == 4 && W::kN8s > 5 && !Traits::kFp8;
     const auto& tile = stage.weights[consumer][0];
     kOneSlice ? void(slices[0] = reader.read(tile, 0)) : reader.read(tile, slices);
-    if constexpr (Traits::kFp8) hook(at, slices);
+    if constexpr (Traits::kFp8)
+      if (hook.inspect(slices)) hook.begin(at, slices);
     Fragments<uint32_t> a[2];
     reader.convert(slices[0], a[0]);
     issue_wgmmas<Traits>(a[0], stage, 0, sums);
@@ -133,25 +134,35 @@ MOE_DEVICE void mainloop_wgmma_ping_pong(Pipeline<Traits>& pipeline, PipelineSta
   const auto read = [&] {
     pipeline.full.wait(at);
     reader.read(pipeline.stages[at.index].weights[consumer][0], slices);
+    return hook.inspect(slices);
   };
+  PipelineState lead = at;  // of the stage that the first consumer must have issued
+  const int lag = hook.second() ? LAG2 : LAG1;
+#pragma unroll 1
+  for (int i = min(lag, k_tiles - 1); i > 0; --i) lead.advance();
+
   pin(sums);
   read();
 #pragma unroll 1
   do {
-    const PipelineState now = at;
-    hook(now, slices);
-    Fragments<uint32_t> a[2];
-    reader.convert(slices[0], a[0]);
-    if (!(V & 4) && consumer == 1) pipeline.issued.wait(now);
-    issue_wgmmas<Traits>(a[0], pipeline.stages[now.index], 0, sums);
-    reader.convert(slices[1], a[1]);
-    if (V & 32 && consumer == 0) pipeline.issued.arrive(now);
-    issue_wgmmas<Traits>(a[1], pipeline.stages[now.index], 1, sums);
-    if (!(V & 32) && consumer == 0) pipeline.issued.arrive(now);
-    at.advance();
-    if (--k_tiles > 0) read();
-    wgmma::wait<0>();
-    pipeline.empty.arrive(now);
+    hook.begin(at, slices);
+    bool plain;
+#pragma unroll 1
+    do {
+      const PipelineState now = at;
+      Fragments<uint32_t> a[2];
+      reader.convert(slices[0], a[0]);
+      if (consumer == 1 && (!(V & 4) || k_tiles == lag + 1)) pipeline.issued.wait(lead);
+      issue_wgmmas<Traits>(a[0], pipeline.stages[now.index], 0, sums);
+      reader.convert(slices[1], a[1]);
+      issue_wgmmas<Traits>(a[1], pipeline.stages[now.index], 1, sums);
+      if (consumer == 0) pipeline.issued.arrive(now);
+      at.advance();
+      if (--k_tiles > lag) lead.advance();
+      plain = k_tiles > 0 && !read();
+      wgmma::wait<0>();
+      pipeline.empty.arrive(now);
+    } while (plain);
   } while (k_tiles > 0);
   pin(sums);
 }

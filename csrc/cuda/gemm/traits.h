@@ -5,6 +5,10 @@
 #ifndef V
 #define V 0
 #endif
+#ifndef LAG1
+#define LAG1 0
+#define LAG2 0
+#endif
 
 namespace moe::cuda {
 

@@ -76,8 +76,9 @@ class Heuristics {
   Config prefill_config(bool device_chooses) const {
     Config c = common_config(prefill_, kPrefillFixedBytes);
     c.device_chooses = device_chooses;
+    // A finalize of few waves takes shorter tasks, so that its last wave wastes less.
     if (p_.routing.tokens)
-      c.routing.finalize_warps = ceil_div(strips(), 2);
+      c.routing.finalize_warps = ceil_div(strips(), p_.routing.tokens < 2048 ? 1 : 2);
     else if (p_.groups.layout != Groups::kMasked && p_.num_gemms == 1)
       c.costs.tile_tokens = best_tile_tokens();
     return c;

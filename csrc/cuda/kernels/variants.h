@@ -50,7 +50,7 @@ struct DecodeFp8SmallSm90 : KernelTraits<fp8, bf16, Fp8Format, Mainloop::kWgmma,
   static constexpr bool kPlainOnly = true, kRoutedOnly = true;
 };
 template <typename T>
-struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaPingPong, BlockShape<2, 1, (V & 512 ? 160 : 144), (V & 1024 ? 16 : 8)>> {
+struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaPingPong, BlockShape<2, 1, 144, 16>> {
   static constexpr int kCosts[] = {64, 44, 4};
 };
 
