@@ -57,7 +57,8 @@ MOE_INLINE void flag_if_faint(Tile& tile) {
   bool faint = false;
   for (const auto& words : tile.scales)
     for (const uint32_t word : words)
-      for (int row = 0; row < 4; ++row) faint |= (word >> 8 * row & 0x7F) - 1 < kLeastBrightScale - 1;
+      for (int row = 0; row < 4; ++row)
+        faint |= (word >> 8 * row & 0x7F) - 1 < kLeastBrightScale - 1;
   if (!faint) return;
   for (auto& words : tile.scales)
     for (uint32_t& word : words) word |= kFaintFlag;

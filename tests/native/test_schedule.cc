@@ -181,7 +181,7 @@ void check_stream_k() {
   for (int i = 0; i < 300; ++i) {
     const int n_tiles = between(1, 13), k_tiles = between(1, 50);
     const Line<Decode> cut(WeightTiling::of(n_tiles, k_tiles, Decode::kConsumers), between(1, 4));
-    const Line<Decode> whole_k(WeightTiling::with_whole_k(n_tiles, k_tiles, 1), 0);
+    const Line<Decode> whole_k(WeightTiling::with_whole_k(n_tiles, k_tiles, between(1, 2)), 0);
     for (const Line<Decode>* line : {&cut, &whole_k}) {
       ranges_cover_each_tile_once_and_owners_know_their_peers(*line);
       pieces_take_the_passes_of_their_range(*line);
@@ -331,7 +331,8 @@ void every_gemv_config_fits(const Gpu& gpu) {
   assert(configs > 500);
 }
 
-void every_config_fits(const KernelPair& kernels, Weights::Format format, const Gpu& gpu) {
+void every_config_fits(const KernelPair& kernels, Weights::Format format, const Gpu& gpu,
+                       bool w4a8 = false) {
   for (int i = 0; i < 2000; ++i) {
     const int experts = between(1, 1 << between(0, 10));
     MoeParams p =
@@ -340,7 +341,8 @@ void every_config_fits(const KernelPair& kernels, Weights::Format format, const 
     p.gate_up.format = p.down.format = format;
     p.routes.shared = between(0, 2);
     if (between(0, 1)) p.dtype = DType::kFloat16;
-    if (between(0, 3) == 0) p.up_input_scale = p.down_input_scale = &kAnything;
+    p.gate_up.w4a8 = p.down.w4a8 = w4a8;
+    if (between(0, 3) == 0 && !w4a8) p.up_input_scale = p.down_input_scale = &kAnything;
     p.batch_invariant = between(0, 3) == 0;
     const Problem problem = first_chunk(p);
     const Heuristics heuristics(problem, kernels, gpu);
@@ -389,6 +391,7 @@ int main() {
   check_stream_k<DecodeFloat16Sm90<bf16>>();
   check_stream_k<DecodeFloat16Sm80<bf16>>();
   check_stream_k<DecodeNvfp4SmallSm90>();
+  check_stream_k<DecodeFp8Sm90<bf16>>();
   quad_splits_cover_all_quads();
   the_faster_kernel_is_chosen();
   an_h20_turns_to_the_prefill_kernel_sooner();
@@ -398,6 +401,7 @@ int main() {
   every_config_fits(kKernels<DecodeNvfp4Sm90, PrefillNvfp4Sm90>, Weights::kNvfp4, kH200);
   every_config_fits(kKernels<DecodeFloat16Sm90, PrefillFloat16Sm90>, Weights::kFloat, kH200);
   every_config_fits(kKernels<DecodeNvfp4Sm90, PrefillNvfp4Sm90>, Weights::kNvfp4, kH20);
+  every_config_fits(kKernels<DecodeFp8Sm90, PrefillFp8Sm90>, Weights::kNvfp4, kH200, true);
   for (const Gpu& gpu : {kH200, kH20}) every_gemv_config_fits(gpu);
   every_split_k_config_fits(kH200);
   every_multicast_config_fits(kH200);

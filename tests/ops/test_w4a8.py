@@ -211,7 +211,7 @@ def test_sizes(rng, dtype, hidden, intermediate, gated):
     check_moe(rng, experts, dtype)
 
 
-# Tiles are up to 160 tokens wide, in steps of 8. These fill each width, or just spill over it.
+# Tiles are up to 144 tokens wide, in steps of 8 or 16. These fill each width, or just spill over it.
 TOKEN_COUNTS = sorted({1, 2, 3, 4, *range(8, 161, 8), *range(9, 162, 16), 200, 257, 320, 321, 400})
 
 
@@ -274,6 +274,32 @@ def test_long_sums_of_positive_products(rng, dtype, k):
     weight, x = random_weight(rng, 144, k), np.abs(normal(rng, dtype, 9, k))
     weight.codes[:] &= 0x77
     assert row_errors(linear(x, weight, dtype), x @ weight.decode().T).max() < PROMISE
+
+
+# A GPU sets its sums aside after every 2560 of k. batch_invariant keeps it from cutting k shorter.
+@pytest.mark.parametrize("k", [2560, 2576, 5136, 7808])
+def test_long_sums_in_a_gemm(rng, dtype, k):
+    weight, x = random_weight(rng, 144, k), normal(rng, dtype, 170, k)
+    weight.scales[:, ::40] = rng.integers(1, QUARTER, weight.scales[:, ::40].shape)
+    packed, expected = F.pack_weight(nvfp4(weight), **W4A8), model.linear(x, weight)
+    for rows, invariant in [(170, False), (170, True), (3, True)]:
+        out = F.nvfp4_linear(tensor(x[:rows], dtype), packed, batch_invariant=invariant, **W4A8)
+        assert_same_product(out, expected[:rows], dtype)
+
+
+def test_long_sums_of_an_activation_whose_scales_rise_and_fall(rng, dtype):
+    experts = experts_with_gains(rng, 2.0 ** rng.integers(-2, 3, 43))
+    x, routing = normal(rng, dtype, 60, 80), random_routing(rng, 60, 1, 1)
+    arguments = tensor(x, dtype), pack(experts, **W4A8), *map(tensor, routing)
+    out = F.fused_moe(*arguments, batch_invariant=True, **W4A8)
+    assert_rounds_alike(out, model.moe(x, experts, *routing, dtype=dtype), dtype)
+
+
+def test_a_gpu_refuses_sums_too_long_to_keep(gpu, rng):
+    skip_without_w4a8()
+    k = 2**16 + 16
+    with pytest.raises((RuntimeError, ValueError), match="at most 65536 .* is 65552"):
+        linear(np.ones((1, k)), random_weight(rng, 16, k), "bfloat16")
 
 
 def test_a_faint_token_keeps_its_accuracy(rng, widest):

@@ -11,7 +11,9 @@ namespace moe::cuda {
 MOE_DEVICE int token_in_n8() { return 2 * (threadIdx.x % 4); }
 
 // Orders a tile's tokens so that those of a thread in two n8s are neighbours.
-MOE_DEVICE uint32_t by_thread(uint32_t token) { return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2; }
+MOE_DEVICE uint32_t by_thread(uint32_t token) {
+  return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+}
 
 // The first of this thread's four rows.
 MOE_DEVICE int first_row(int n_tile) {

@@ -20,7 +20,8 @@ class Consumer {
 
   // Adds the next stages to `sums`.
   template <typename W, typename Hook = std::nullptr_t>
-  MOE_DEVICE void multiply(const Gemm& gemm, int k_tiles, Accumulators<W>& sums, Hook&& hook = nullptr) {
+  MOE_DEVICE void multiply(const Gemm& gemm, int k_tiles, Accumulators<W>& sums,
+                           Hook&& hook = nullptr) {
     if constexpr (Traits::kMainloop == Mainloop::kMmaSync)
       mainloop_mma_sync(pipeline_, at_, reader_, index_, k_tiles, sums);
     else if constexpr (Traits::kMainloop == Mainloop::kWgmma)
@@ -64,7 +65,8 @@ class Consumer {
   using Format = typename Traits::Format;
 
   template <typename W, typename Reduce>
-  MOE_DEVICE void run_passes(const Gemm* gemms, const WorkTile& work, PipelineState place, Reduce reduce) {
+  MOE_DEVICE void run_passes(const Gemm* gemms, const WorkTile& work, PipelineState place,
+                             Reduce reduce) {
     const int index = uniform(work.gemm);
     const Gemm& gemm = gemms[index];
     const int k_tiles = uniform(work.span.k_tiles), end = uniform(work.span.end_n_tile);

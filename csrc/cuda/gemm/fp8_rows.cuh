@@ -62,13 +62,10 @@ class StagedFp8 {
       : tokens_(uniform(tile.tokens)),
         rows_(ptx::row_at(static_cast<char*>(const_cast<void*>(reader.in)),
                           uniform(tile.first_slot), reader.in_pitch)),
-        scales_(reader.fp8_scales +
-                int64_t{uniform(tile.first_slot)} * reader.k_tiles) {}
+        scales_(reader.fp8_scales + int64_t{uniform(tile.first_slot)} * reader.k_tiles) {}
 
   MOE_DEVICE char* rows(int k_tile) const { return rows_ + 2 * k_tile * tokens_ * kRowBytes; }
-  MOE_DEVICE float* scales(int k_tile) const {
-    return scales_ + k_tile * tokens_;
-  }
+  MOE_DEVICE float* scales(int k_tile) const { return scales_ + k_tile * tokens_; }
 
   // By all of kWarps, once these k-tiles are stored. A warp's task is an n8 of one k-tile.
   template <typename T, int kWarps, int kInFlight>
@@ -76,7 +73,8 @@ class StagedFp8 {
     static_assert(kFp8Channels == kRowBytes);
     const int index = threadIdx.x % 4, n8s = ceil_div(tokens_, kN8);
     const auto chunk_at = [&](int k_tile, int row, int chunk) {
-      return reinterpret_cast<uint4*>(rows(k_tile) + (row * kRowBytes + (chunk ^ lane_id() / 4) * 16));
+      return reinterpret_cast<uint4*>(rows(k_tile) +
+                                      (row * kRowBytes + (chunk ^ lane_id() / 4) * 16));
     };
     int k_tile = first_k_tile, n8 = uniform(threadIdx.x / kWarpSize) - kWarps;
 #pragma unroll 1
@@ -102,9 +100,9 @@ class StagedFp8 {
         largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
         const Fp8Rounding rounding = Fp8Rounding::of_channels(largest);
         if (tokens[i] < tokens_) {
-        __stcg(chunk_at(k_tiles[i], tokens[i], 2 * index), pieces[i].rounded(0, rounding));
-        __stcg(chunk_at(k_tiles[i], tokens[i], 2 * index + 1), pieces[i].rounded(1, rounding));
-        if (index == 0) __stcg(scales(k_tiles[i]) + tokens[i], rounding.scale());
+          __stcg(chunk_at(k_tiles[i], tokens[i], 2 * index), pieces[i].rounded(0, rounding));
+          __stcg(chunk_at(k_tiles[i], tokens[i], 2 * index + 1), pieces[i].rounded(1, rounding));
+          if (index == 0) __stcg(scales(k_tiles[i]) + tokens[i], rounding.scale());
         }
         __syncwarp();  // or ptxas would take the main loop to diverge
       }
@@ -125,7 +123,8 @@ MOE_DEVICE void round_activations(const Gemm* gemms, const WorkTile& work) {
   ptx::named_barrier_sync<kGroupBarrier>(Traits::kConsumerThreads);
   StagedFp8(gemms[1], work.tile)
       .round<typename Traits::Out, Traits::kConsumers * kConsumerWarps, kInFlight>(
-          uniform(work.span.first_n_tile) >> gated, (uniform(work.span.end_n_tile) + gated) >> gated, gemms[1].weights.k);
+          uniform(work.span.first_n_tile) >> gated,
+          (uniform(work.span.end_n_tile) + gated) >> gated, gemms[1].weights.k);
 }
 
 }  // namespace moe::cuda

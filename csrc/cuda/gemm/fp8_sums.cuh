@@ -49,7 +49,8 @@ class Fp8Sums {
     const typename Traits::Stage& stage = pipeline_.stages[at.index];
     add_faint(stage);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) slices[i] = Reader::select(reader_.read(stage.weights[consumer_][0], i), false);
+    for (int i = 0; i < 2; ++i)
+      slices[i] = Reader::select(reader_.read(stage.weights[consumer_][0], i), false);
   }
 
   // Leaves the whole sums, out of their units. The second GEMM's left theirs when promoted.
@@ -86,7 +87,8 @@ class Fp8Sums {
   // A vector is a thread's sums of one n8, in bfloat16: about as exact as the tensor cores.
   MOE_DEVICE uint4* promoted() const {
     static_assert(kPitch * Traits::kTileTokens / kN8 <= kPromotedVectors);
-    return static_cast<uint4*>(gemm_.promoted) + opaque(blockIdx.x * kPromotedVectors + threadIdx.x);
+    return static_cast<uint4*>(gemm_.promoted) +
+           opaque(blockIdx.x * kPromotedVectors + threadIdx.x);
   }
 
   MOE_DEVICE void promote() {

@@ -14,6 +14,7 @@ constexpr float kOverflowDivisor = 65536;
 
 // See fp8_sums.cuh. Each block has room for this many vectors of promoted sums.
 constexpr int kPromotedKTiles = 20, kPromotedVectors = 18 * 256;
+constexpr int kMaxFp8K = 1 << 16;  // many more promoted sums would not add up in bfloat16
 
 // out[slot] = activation((weights[expert of the slot] . in[row of the slot]) * scales + bias)
 struct Gemm {
@@ -46,7 +47,8 @@ struct Gemm {
   }
 
   void take_promoted(Arena& arena) {
-    if (k_tiles > kPromotedKTiles) promoted = arena.take<char>(kMaxMultiprocessors * kPromotedVectors * 16);
+    if (k_tiles > kPromotedKTiles)
+      promoted = arena.take<char>(kMaxMultiprocessors * kPromotedVectors * 16);
   }
 
   // W4A8: lays out `in` for `rows` that round_inputs_to_fp8 is to fill.

@@ -191,7 +191,8 @@ MOE_DEVICE void fill_with_factors(Pipeline<Traits>& pipeline, PipelineState& at,
   };
   float scales[kEach];
   const auto load_scales = [&](int k_tile) {
-    for_my_tokens([&](int i, int) { scales[i] = __ldcg(staged.scales(k_tile) + thread + i * kRowThreads); });
+    for_my_tokens(
+        [&](int i, int) { scales[i] = __ldcg(staged.scales(k_tile) + thread + i * kRowThreads); });
   };
 
   Fp8Units units[kEach];
@@ -202,14 +203,16 @@ MOE_DEVICE void fill_with_factors(Pipeline<Traits>& pipeline, PipelineState& at,
     ptx::MBarrier& full = pipeline.full[at];
     if (uniform(thread) == 0 && ptx::elect_one()) {
       full.expect_tx(tokens * kRowBytes);
-      ptx::tma_load_1d(pipeline.stages[at.index].tokens, staged.rows(k_tile), tokens * kRowBytes, full, policy);
+      ptx::tma_load_1d(pipeline.stages[at.index].tokens, staged.rows(k_tile), tokens * kRowBytes,
+                       full, policy);
     }
     const bool promotes = (k_tile - first) % kPromotedKTiles == 0;
     for_my_tokens([&](int i, int place) {
       if (k_tile == first) units[i] = {};
       const float before = units[i].value(), factor = units[i].move_to(scales[i]);
       pipeline.fp8.of_stage[at.index][place] = promotes ? before : factor;
-      if (first_pass && k_tile == last) pipeline.fp8.of_work_tile[&work - pipeline.work][place] = units[i].value();
+      if (first_pass && k_tile == last)
+        pipeline.fp8.of_work_tile[&work - pipeline.work][place] = units[i].value();
     });
     pipeline.full.arrive(at);
     first_pass &= k_tile != last;
@@ -234,10 +237,10 @@ MOE_DEVICE void load_staged(Pipeline<Traits>& pipeline, PipelineState& at, const
     if constexpr (Traits::kFp8)
       fill_with_factors(pipeline, at, gemm, work, policy);
     else
-    fill_by_tma(pipeline, at, gemm, work.span, bytes,
-                [&](auto& to, int k_tile, ptx::MBarrier& full) {
-                  ptx::tma_load_1d(to, tile + k_tile * bytes, bytes, full, policy);
-                });
+      fill_by_tma(pipeline, at, gemm, work.span, bytes,
+                  [&](auto& to, int k_tile, ptx::MBarrier& full) {
+                    ptx::tma_load_1d(to, tile + k_tile * bytes, bytes, full, policy);
+                  });
   } else {
     fill_by_cp_async(pipeline, at, work.span, [&](uint32_t tokens, int k_tile) {
 #pragma unroll

@@ -6,8 +6,8 @@
 #define V 0
 #endif
 #ifndef LAG1
-#define LAG1 0
-#define LAG2 0
+#define LAG1 1
+#define LAG2 2
 #endif
 
 namespace moe::cuda {
@@ -15,7 +15,7 @@ namespace moe::cuda {
 constexpr int kConsumerWarps = 4;  // in one consumer: a warp group
 constexpr int kProducerWarps = 4;
 constexpr int kMaxStages = 8, kMaxFp8Stages = 6;
-constexpr int kWorkTiles = 4;  // in a block's ring of them
+constexpr int kWorkTiles = 4;          // in a block's ring of them
 constexpr int kTileMmas = 2 * kSteps;  // of m64, in one k-tile of one n-tile
 constexpr int kRowBytes = 128;         // of one token, in one k-tile
 
@@ -54,11 +54,12 @@ struct KernelTraits : Shape {
   using Format = WeightFormat;
   static constexpr Mainloop kMainloop = kLoop;
   static constexpr bool kHopper = kLoop != Mainloop::kMmaSync;
-  static constexpr bool kTakesTurns = kLoop == Mainloop::kWgmmaStaggered || kLoop == Mainloop::kWgmmaPingPong;
-  static constexpr ProxyFence kProxyFence = kLoop == Mainloop::kWgmma || kLoop == Mainloop::kWgmmaPingPong ? ProxyFence::kByProducer
-                                            : kLoop == Mainloop::kWgmmaStaggered
-                                                ? ProxyFence::kByConsumer
-                                                : ProxyFence::kNone;
+  static constexpr bool kTakesTurns =
+      kLoop == Mainloop::kWgmmaStaggered || kLoop == Mainloop::kWgmmaPingPong;
+  static constexpr ProxyFence kProxyFence =
+      kLoop == Mainloop::kWgmma || kLoop == Mainloop::kWgmmaPingPong ? ProxyFence::kByProducer
+      : kLoop == Mainloop::kWgmmaStaggered                           ? ProxyFence::kByConsumer
+                                                                     : ProxyFence::kNone;
   static constexpr bool kPlainOnly = false;   // it has an epilogue only for Gemm::plain
   static constexpr bool kRoutedOnly = false;  // it takes no groups but a routing's
   static constexpr bool kFp8 = sizeof(In) == 1;

@@ -50,8 +50,7 @@ class Fp8Format::Reader {
     uint32_t scales;
   };
 
-  MOE_DEVICE explicit Reader(const Weights&)
-      : thread_(opaque(threadIdx.x % kWarpGroupSize)) {}
+  MOE_DEVICE explicit Reader(const Weights&) : thread_(opaque(threadIdx.x % kWarpGroupSize)) {}
 
   MOE_DEVICE uint32_t thread() const { return thread_; }  // of the warp group
 
@@ -73,7 +72,8 @@ class Fp8Format::Reader {
 
   static constexpr float kFaintGain = 256;
 
-  // What convert() can take of a slice with faint blocks: those, kFaintGain times too large, or the others.
+  // What convert() can take of a slice with faint blocks: those, kFaintGain times too large, or the
+  // others.
   static MOE_DEVICE Slice select(const Slice& slice, bool faint) {
     Slice part{};
 #pragma unroll
@@ -82,9 +82,12 @@ class Fp8Format::Reader {
       // An E4M3 number's bits, put in a float, are 2^-120 times its value.
       const float raised = bit_cast<float>(scale << 20) * 0x1p120f * kFaintGain;
       const uint32_t wanted = (scale < packed_fp8::kLeastBrightScale) == faint ? ~0u : 0;
-      part.scales |= ((faint ? (bit_cast<uint32_t>(raised) >> 20) - packed::E4M3::kRebias : scale) & wanted & 0x7F) << 8 * row;
+      part.scales |= ((faint ? (bit_cast<uint32_t>(raised) >> 20) - packed::E4M3::kRebias : scale) &
+                      wanted & 0x7F)
+                     << 8 * row;
 #pragma unroll
-      for (int step = 0; step < 2; ++step) part.codes[step].of[row] = slice.codes[step].of[row] & wanted;
+      for (int step = 0; step < 2; ++step)
+        part.codes[step].of[row] = slice.codes[step].of[row] & wanted;
     }
     return part;
   }
@@ -94,7 +97,8 @@ class Fp8Format::Reader {
     // from 1 to 5, which are those that carry out when 7 is added, but not when 2 is.
     static_assert(packed_fp8::kDivisor == 8);
     const uint32_t scales = slice.scales,
-                   rounded = scales + (((scales + 0x07070707) ^ (scales + 0x02020202)) & 0x08080808) / 8;
+                   rounded =
+                       scales + (((scales + 0x07070707) ^ (scales + 0x02020202)) & 0x08080808) / 8;
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
       // The table is {0, 0.5, 1.5, 1} and {2, 3, 4, 6}, times the scale over 8.
@@ -102,11 +106,12 @@ class Fp8Format::Reader {
                      low = bytes * 256 - 0x18142000, high = bytes - 0x04080C10;
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
-        const uint32_t word = slice.codes[step].of[row], selectors = word & packed_fp8::kMagnitudeBits;
+        const uint32_t word = slice.codes[step].of[row],
+                       selectors = word & packed_fp8::kMagnitudeBits;
         uint32_t* const to = a.of[step][row / 2] + row % 2;
         to[0] = ptx::and_or<packed_fp8::kByteSigns>(word, ptx::permute(low, high, selectors));
-        to[2] =
-            ptx::and_or<packed_fp8::kByteSigns>(word << 4, ptx::permute(low, high, high_half(selectors)));
+        to[2] = ptx::and_or<packed_fp8::kByteSigns>(word << 4,
+                                                    ptx::permute(low, high, high_half(selectors)));
       }
     }
   }

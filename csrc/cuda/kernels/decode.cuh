@@ -371,7 +371,8 @@ __global__ void __launch_bounds__(Traits::kThreads, 1)
 template <typename Traits>
 void launch_decode(const Launcher& on, const KernelParams& p) {
   using SharedStorage = typename DecodeBlock<Traits>::SharedStorage;
-  static_assert(offsetof(SharedStorage, pipeline.stages) <= kDecodeFixedBytes + KernelShape::of<Traits>().scale_bytes);
+  static_assert(offsetof(SharedStorage, pipeline.stages) <=
+                kDecodeFixedBytes + KernelShape::of<Traits>().scale_bytes);
   constexpr auto kernel = decode_kernel<Traits>;
   on.allow_all_shared_memory<kernel>();
   on.launch_pdl(kernel, on.gpu().multiprocessors, Traits::kThreads, p.config.shared_bytes, p,

@@ -1,5 +1,6 @@
 // W4A8's pass over x: each row goes to E4M3, under a scale of its own.
 #include <stdexcept>
+#include <string>
 
 #include "cuda/gemm/fp8_rows.cuh"
 #include "cuda/kernels/launch.h"
@@ -29,13 +30,14 @@ MOE_DEVICE void round_row(const T* from, const Gemm& gemm, int64_t row, float we
   largest = __reduce_max_sync(kAllLanes, largest);
   if (lane_id() == 0) of_warp[threadIdx.x / kWarpSize] = largest;
   __syncthreads();
-  largest = __reduce_max_sync(kAllLanes, lane_id() * kWarpSize < blockDim.x ? of_warp[lane_id()] : 0);
+  largest =
+      __reduce_max_sync(kAllLanes, lane_id() * kWarpSize < blockDim.x ? of_warp[lane_id()] : 0);
   __syncthreads();
 
   const Fp8Rounding rounding = Fp8Rounding::of_token(largest);
   if (threadIdx.x == 0) gemm.fp8_scales[row] = rounding.scale() * weight;
-  uint4* const to =
-      reinterpret_cast<uint4*>(static_cast<char*>(const_cast<void*>(gemm.in)) + row * gemm.in_pitch);
+  uint4* const to = reinterpret_cast<uint4*>(static_cast<char*>(const_cast<void*>(gemm.in)) +
+                                             row * gemm.in_pitch);
 #pragma unroll 1
   for (int index = threadIdx.x; index < pieces; piece = load(index += blockDim.x))
     to[2 * index] = piece.rounded(0, rounding), to[2 * index + 1] = piece.rounded(1, rounding);
@@ -61,15 +63,26 @@ __global__ void __launch_bounds__(kMaxThreads)
       token = routing.first_token + route / fan_out;
       weight = routing.routes.weight(token, route % fan_out);
     }
-    if constexpr (ptx::kHasWgmma) round_row(static_cast<const T*>(x) + token * p.gemms[0].weights.k, p.gemms[0], row, weight);
+    if constexpr (ptx::kHasWgmma)
+      round_row(static_cast<const T*>(x) + token * p.gemms[0].weights.k, p.gemms[0], row, weight);
   }
+}
+
+void require_fp8_kernels(const Gpu& gpu, const Problem& p) {
+  if (!gpu.hopper)
+    throw std::runtime_error(
+        "precision 'w4a8' needs a Hopper GPU, and kernels compiled for it (sm_90)");
+  for (int g = 0; g < p.num_gemms; ++g)
+    if (const int k = p.gemms[g].weights.k; k > kMaxFp8K)
+      throw std::runtime_error("precision 'w4a8' takes rows of at most " +
+                               std::to_string(kMaxFp8K) + " weights on a GPU, but a row is " +
+                               std::to_string(k));
 }
 
 }  // namespace
 
 void round_inputs_to_fp8(const Launcher& on, const Problem& p, const void* x) {
-  if (!on.gpu().hopper)
-    throw std::runtime_error("precision 'w4a8' needs a Hopper GPU, and kernels compiled for it (sm_90)");
+  require_fp8_kernels(on.gpu(), p);
   const int groups = p.groups.layout == Groups::kMasked ? p.groups.size : 1;
   const int64_t rows = p.routing.tokens ? p.routing.row(p.routing.tokens, 0) : p.groups.capacity;
   const int threads =

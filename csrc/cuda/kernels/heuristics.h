@@ -95,7 +95,8 @@ class Heuristics {
   WeightTiling decode_tiling(int gemm) const {
     const Gemm& g = p_.gemms[gemm];
     // W4A8 rounds two gated n-tiles together.
-    return p_.batch_invariant ? WeightTiling::with_whole_k(g.n_tiles, g.k_tiles, g.weights.w4a8 && g.weights.gated ? 2 : 1)
+    return p_.batch_invariant ? WeightTiling::with_whole_k(
+                                    g.n_tiles, g.k_tiles, g.weights.w4a8 && g.weights.gated ? 2 : 1)
                               : tiling(gemm, decode_);
   }
 
@@ -108,7 +109,8 @@ class Heuristics {
   }
 
   int stages(const KernelShape& kernel, int other_bytes) const {
-    return min((gpu_.shared_bytes - other_bytes - kernel.scale_bytes) / kernel.stage_bytes, kernel.max_stages);
+    return min((gpu_.shared_bytes - other_bytes - kernel.scale_bytes) / kernel.stage_bytes,
+               kernel.max_stages);
   }
 
   // Whether the decode kernel might win after all, on a rank's share of a layer. Asking costs some

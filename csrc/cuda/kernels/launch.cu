@@ -106,7 +106,8 @@ template <typename T>
 void launch_fp8(const Launcher& on, const Problem& problem, const Workspace& workspace) {
   if constexpr (kIsBf16<T>)
     if (problem.is_plain())
-      return launch_pair<DecodeFp8Sm90<T>, PrefillFp8Sm90<T>, DecodeFp8SmallSm90>(on, problem, workspace);
+      return launch_pair<DecodeFp8Sm90<T>, PrefillFp8Sm90<T>, DecodeFp8SmallSm90>(on, problem,
+                                                                                  workspace);
   launch_pair<DecodeFp8Sm90<T>, PrefillFp8Sm90<T>>(on, problem, workspace);
 }
 

@@ -51,7 +51,7 @@ struct DecodeFp8SmallSm90 : KernelTraits<fp8, bf16, Fp8Format, Mainloop::kWgmma,
 };
 template <typename T>
 struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaPingPong, BlockShape<2, 1, 144, 16>> {
-  static constexpr int kCosts[] = {64, 44, 4};
+  static constexpr int kCosts[] = {70, 52, 4};
 };
 
 // ---- 16-bit weights. A tile is 3.6 times as large, so a stage has fewer. L2 sets the least cost.

@@ -16,7 +16,8 @@ inline Problem mlp_problem(const Experts& e, const Groups& groups, int64_t slots
   // The activations between the two are 16-bit at first, and padded to whole k-tiles.
   up.out_pitch = down.in_pitch = down.k_tiles * kRowBytes << e.down.w4a8;
   down.in = up.out = arena.take<char>(slots * up.out_pitch);
-  if (e.down.w4a8) down.fp8_scales = arena.take<float>(slots * down.k_tiles), down.take_promoted(arena);
+  if (e.down.w4a8)
+    down.fp8_scales = arena.take<float>(slots * down.k_tiles), down.take_promoted(arena);
   up.bias_dtype = down.bias_dtype = DType::kFloat32;
 
   const bool gated = e.gate_up.gated;
@@ -33,7 +34,9 @@ inline Problem mlp_problem(const Experts& e, const Groups& groups, int64_t slots
 }
 
 // Whether the first GEMM reads x only after it has been weighted or rounded.
-inline bool prepares_inputs(const MoeParams& p) { return p.w4a4() || p.down.w4a8 || p.routes.weigh_inputs; }
+inline bool prepares_inputs(const MoeParams& p) {
+  return p.w4a4() || p.down.w4a8 || p.routes.weigh_inputs;
+}
 
 // For the first chunk, of `tokens`.
 inline Problem problem_of(const MoeParams& p, int tokens, Arena& arena) {

@@ -65,7 +65,8 @@ ScaleId pack(const RepackParams& p, ScaleId* workspace, Stream stream) {
   check(cudaMemsetAsync(workspace, 0xFF, sizeof(ScaleId), on.stream()));
   on.launch(pack_kernel, on.blocks_for(p.cells(), kThreads), kThreads, p, workspace);
   if (p.w4a8)
-    on.launch(flag_faint_kernel, on.blocks_for(p.all_tiles(), kThreads), kThreads, p.tiles, p.all_tiles());
+    on.launch(flag_faint_kernel, on.blocks_for(p.all_tiles(), kThreads), kThreads, p.tiles,
+              p.all_tiles());
   ScaleId invalid;
   check(cudaMemcpyAsync(&invalid, workspace, sizeof(invalid), cudaMemcpyDeviceToHost, on.stream()));
   check(cudaStreamSynchronize(on.stream()));

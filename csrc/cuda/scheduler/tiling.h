@@ -38,7 +38,8 @@ struct WeightTiling {
             k_tiles, 1,       FastDivisor(k_tiles)};
   }
 
-  // Cuts after every `step` n-tiles, but never in k: each sum then has one order, whatever the batch.
+  // Cuts after every `step` n-tiles, but never in k: each sum then has one order, whatever the
+  // batch.
   static WeightTiling with_whole_k(int n_tiles, int k_tiles, int step) {
     return {n_tiles, k_tiles, ceil_div(n_tiles, step), step, 1, k_tiles, FastDivisor(1)};
   }

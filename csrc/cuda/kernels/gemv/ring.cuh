@@ -68,8 +68,7 @@ class GemvRing {
   MOE_DEVICE GemvRing(GemvStage* stages, const Weights& weights)
       : reader_(weights),
         codes_(opaque(ptx::shared_address(stages->codes[0][lane_id()]))),
-        scales_(opaque(ptx::shared_address(stages->scales[lane_id() / 4]))) {
-  }
+        scales_(opaque(ptx::shared_address(stages->scales[lane_id() / 4]))) {}
 
   // Multiplies the steps of `weights`, whose first are in the ring, and leaves there the first of
   // `next`, which becomes `weights`. Too few steps are padded, to keep the ring in step.
