@@ -110,4 +110,16 @@ struct Pipeline {
   }
 };
 
+// Calls body(first k-tile) for each stage of a work tile, with `at` on that stage.
+template <typename Traits, typename Body>
+MOE_DEVICE void for_each_stage(PipelineState& at, const Span& span, Body body) {
+  const int first = uniform(span.first_k_tile), end = first + uniform(span.k_tiles);
+#pragma unroll 1
+  for (int k_tile = first, n_tiles = uniform(span.end_n_tile - span.first_n_tile); n_tiles > 0;
+       at.advance()) {
+    body(k_tile);
+    if ((k_tile += Traits::kStageKTiles) >= end) k_tile = first, n_tiles -= Traits::kConsumers;
+  }
+}
+
 }  // namespace moe::cuda
