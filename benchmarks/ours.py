@@ -27,6 +27,13 @@ def to_torch(bits: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(bits).view(BF16).to(DEVICE)
 
 
+def torch_stream(stream: paddle.device.Stream) -> torch.cuda.Stream:
+    base = stream.stream_base
+    return torch.cuda.ExternalStream(
+        base.cuda_stream if paddle.is_compiled_with_cuda() else base.raw_stream
+    )
+
+
 def normal(*shape: int) -> torch.Tensor:
     """Weights with a gain of 1."""
     return (torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5).to(BF16)
@@ -59,9 +66,7 @@ def time_paddle(
     graph.capture_begin()
     out = work()
     graph.capture_end()
-    stream = paddle.device.current_stream().stream_base
-    handle = stream.cuda_stream if paddle.is_compiled_with_cuda() else stream.raw_stream
-    with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
+    with torch.cuda.stream(torch_stream(paddle.device.current_stream())):
         microseconds = time_replays(graph.replay, before)
     result = out.numpy()
     graph.reset()

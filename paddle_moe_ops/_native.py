@@ -38,6 +38,8 @@ LAYOUT_VERSION: int = _module.LAYOUT_VERSION
 REFUSAL_ID: int = _module.REFUSAL_ID
 Memory = _module.Memory
 HAS_CUDA = _built.has_cuda
+if HAS_CUDA:
+    PeerMemory, PeerCall = _module.PeerMemory, _module.PeerCall
 
 # `backward` raises at the float results of every other operator. These handle memory and weights,
 # or see to their own gradients.

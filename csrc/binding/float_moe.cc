@@ -27,6 +27,14 @@ int describe_floats(Experts& e, Call& call, const OptionalTensor& gate, const Te
   return experts;
 }
 
+void describe_biases(Experts& e, Call& call, int experts, const OptionalTensor& gate_bias,
+                     const OptionalTensor& up_bias, const OptionalTensor& down_bias) {
+  const Shape inner{experts, e.intermediate()};
+  if (e.gate_up.gated) e.gate_bias = floats_of(call, gate_bias, "gate_bias", inner);
+  e.up_bias = floats_of(call, up_bias, "up_bias", inner);
+  e.down_bias = floats_of(call, down_bias, "down_bias", {experts, e.hidden()});
+}
+
 std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
                               const OptionalTensor& weights, const OptionalTensor& expert_map,
                               const OptionalTensor& gate, const Tensor& up, const Tensor& down,
@@ -37,14 +45,12 @@ std::vector<Tensor> float_moe(const Tensor& x, const OptionalTensor& ids,
   Call call(up, "experts");
   Experts e{};
   const int experts = describe_floats(e, call, gate, up, down, activation, limit);
-  const int hidden = e.hidden(), intermediate = e.intermediate();
+  const int hidden = e.hidden();
   const Shape shape = shape_of(x, "x", 1, "[..., H]");
   require_shape(x, "x", ending_in(shape, 1, {hidden}));
 
   const DType dtype = call.activation_type(x, "x");
-  if (gate) e.gate_bias = floats_of(call, gate_bias, "gate_bias", {experts, intermediate});
-  e.up_bias = floats_of(call, up_bias, "up_bias", {experts, intermediate});
-  e.down_bias = floats_of(call, down_bias, "down_bias", {experts, hidden});
+  describe_biases(e, call, experts, gate_bias, up_bias, down_bias);
   e.batch_invariant = batch_invariant;
   const void* const rows = call.input(x, "x");
   const int64_t tokens = x.numel() / hidden;

@@ -37,6 +37,22 @@ int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS, bool w4a8) {
   return routed;
 }
 
+void describe_shared(MoeParams& p, Call& call, const Tensor& x, int shared,
+                     const OptionalTensor& weights, const OptionalTensor& output) {
+  p.routes.shared = shared;
+  if (output) {
+    require_dtype(*output, "shared_output", {x.dtype()});
+    require_shape(*output, "shared_output", x.shape());
+    p.shared_output = call.input(*output, "shared_output");
+  }
+  if (weights) {
+    require(shared > 0 || output, "shared_weights needs shared experts, but experts holds none");
+    const Shape column = ending_in(x.shape(), 1, {1});
+    p.routes.shared_weights = floats_of(call, weights, "shared_weights",
+                                        weights->shape() == column ? column : ending_in(column, 1));
+  }
+}
+
 std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const Tensor& ids,
                               const Tensor& weights, const OptionalTensor& shared_weights,
                               const OptionalTensor& shared_output, const OptionalTensor& expert_map,
@@ -46,29 +62,9 @@ std::vector<Tensor> fused_moe(const OptionalTensor& out, const Tensor& x, const 
   MoeParams p{};
   const int routed = describe_packed(p, call, MOE_EXPERTS_ARGUMENTS, w4a8);
   p.batch_invariant = batch_invariant;
-  const Shape shape = shape_of(x, "x", 1, "[T, H]");
-  require_shape(x, "x", ending_in(shape, 1, {hidden}));
-
-  p.dtype = call.activation_type(x, "x"), p.x = call.input(x, "x");
-  p.tokens = x.numel() / hidden;
-  p.routes = routes_of(call, shape, ids, weights);
+  describe_tokens(p, call, x, ids, weights, weigh_inputs);
   place_experts(call, p.routes, routed, expert_offset, expert_map);
-  p.routes.shared = shared;
-  if (shared_output) {
-    require_dtype(*shared_output, "shared_output", {x.dtype()});
-    require_shape(*shared_output, "shared_output", shape);
-    p.shared_output = call.input(*shared_output, "shared_output");
-  }
-  if (shared_weights) {
-    require(shared > 0 || shared_output,
-            "shared_weights needs shared experts, but experts holds none");
-    const Shape column = ending_in(shape, 1, {1});
-    p.routes.shared_weights =
-        floats_of(call, shared_weights, "shared_weights",
-                  shared_weights->shape() == column ? column : ending_in(shape, 1));
-  }
-  p.routes.weigh_inputs = weigh_inputs;
-  p.same_input &= !weigh_inputs;
+  describe_shared(p, call, x, shared, shared_weights, shared_output);
   return {run_moe(call, p, x)};
 }
 

@@ -1,35 +1,15 @@
 // Direct entries for the operators of a forward pass. The op registry, which static graphs and
 // strided inputs need, costs an eager call more than 10 microseconds.
-#include <optional>
-
 #include "binding/compat.h"
 #include "binding/dispatch.h"
+#include "binding/entry.h"
 #include "binding/ops.h"
+#include "binding/peer_memory.h"
 #include "formats/packed.h"
 #include "ops/dispatch.h"
-#include "paddle/utils/pybind.h"
 
 namespace moe::binding {
 namespace {
-
-// Paddle 2.6's caster for paddle::optional does not compile, so those arrive as std::optional.
-template <typename T>
-using FromPython =
-    std::conditional_t<std::is_same_v<T, const OptionalTensor&>, const std::optional<Tensor>&, T>;
-
-template <typename T>
-const T& to_paddle(const T& value) {
-  return value;
-}
-
-OptionalTensor to_paddle(const std::optional<Tensor>& tensor) {
-  return tensor ? OptionalTensor(*tensor) : paddle::none;
-}
-
-template <typename... Args>
-auto entry(std::vector<Tensor> (*op)(Args...)) {
-  return [op](FromPython<Args>... args) { return op(to_paddle(args)...); };
-}
 
 // Two entries: `name` takes the registered op's arguments, and `name`_into takes `out` before them.
 template <auto op>
@@ -68,6 +48,7 @@ PYBIND11_MODULE(paddle_moe_binding, module) {
   module.def("empty_rows", entry(empty_rows));
   module.def("is_capturing", is_capturing);
   module.attr("REFUSAL_ID") = moe::kRefusalId;
+  define_peer_memory(module);
 
   module.def("overwrite", entry(overwrite));
   module.def("empty_like", entry(empty_like));

@@ -33,9 +33,11 @@ inline Activation::Kind activation_named(const std::string& name) {
 // Checks a pack, and fills in `e`. Returns how many of its experts are routed.
 int describe_packed(Experts& e, Call& call, MOE_EXPERTS_PARAMETERS, bool w4a8);
 
-// The same for stacks of floats, without their biases.
+// The same for stacks of floats, and then for their biases.
 int describe_floats(Experts& e, Call& call, const OptionalTensor& gate, const Tensor& up,
                     const Tensor& down, const std::string& activation, float limit);
+void describe_biases(Experts& e, Call& call, int experts, const OptionalTensor& gate_bias,
+                     const OptionalTensor& up_bias, const OptionalTensor& down_bias);
 
 inline Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Tensor& weights) {
   require_dtype(ids, "topk_ids", {DataType::INT32, DataType::INT64});
@@ -53,6 +55,22 @@ inline Routes routes_of(Call& call, const Shape& x, const Tensor& ids, const Ten
   routes.top_k = top_k;
   return routes;
 }
+
+// Fills in the tokens and their routes, once `p` has its experts.
+inline void describe_tokens(MoeParams& p, Call& call, const Tensor& x, const Tensor& ids,
+                            const Tensor& weights, bool weigh_inputs) {
+  const Shape shape = shape_of(x, "x", 1, "[T, H]");
+  require_shape(x, "x", ending_in(shape, 1, {p.hidden()}));
+  p.dtype = call.activation_type(x, "x"), p.x = call.input(x, "x");
+  p.tokens = x.numel() / p.hidden();
+  p.routes = routes_of(call, shape, ids, weights);
+  p.routes.weigh_inputs = weigh_inputs;
+  p.same_input &= !weigh_inputs;
+}
+
+// Then the shared experts: `shared` of the pack's, and the `output` of others.
+void describe_shared(MoeParams& p, Call& call, const Tensor& x, int shared,
+                     const OptionalTensor& weights, const OptionalTensor& output);
 
 // Says which ids lead to which of the `routed` experts.
 inline void place_experts(Call& call, Routes& routes, int routed, int64_t expert_offset,

@@ -39,6 +39,10 @@ struct MoeParams : Experts {
   // [tokens, hidden], or null: the result of shared experts that are not among these. It is added
   // with Routes::shared_weight.
   const void* shared_output;
+
+  // These are for an inbox of peer memory, on a GPU.
+  const float* x_scales;  // W4A8: [tokens], if x is rounded already
+  int other_ranks;        // which hold the experts of most of the routes
 };
 
 // Group g goes through expert g. Rows past a mask are neither used nor written.

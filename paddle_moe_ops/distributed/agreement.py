@@ -18,6 +18,7 @@ from paddle_moe_ops.distributed.collectives import all_gather, is_gloo
 from paddle_moe_ops.functional._inplace import Write, overwrite, upload
 
 Terms = Mapping[str, object]  # what must be the same on every rank, by name
+CHECK_RANKS = "PADDLE_MOE_OPS_CHECK_RANKS"
 
 # A header is int32: JSON text, padded with spaces, and then a count for each rank.
 _TEXT_WORDS = 128
@@ -39,16 +40,19 @@ class Agreement:
         self, terms: Terms, beside: Tensor, counts: Tensor | None = None
     ) -> NDArray[np.int32]:
         """Raises on every rank unless all have these terms. Returns their `counts`, `[W, W]`."""
-        headers = self._gather(terms, beside, counts).numpy().reshape(self._group.nranks, -1)
-        texts = headers[:, :_TEXT_WORDS]
-        if (texts != texts[0]).any():
-            raise ValueError(self._difference([json.loads(text.tobytes()) for text in texts]))
-        all_counts: NDArray[np.int32] = headers[:, _TEXT_WORDS:]
-        return all_counts
+        return self._compare(self._rows(self._gather(terms, beside, counts)))
+
+    def describe(self, terms: Terms) -> list[Terms]:
+        """The terms of every rank, which may differ. They travel by the current device."""
+        return _terms_of(self._rows(all_gather(upload(self._header(terms)), self._group)))
+
+    def require_alike(self, each: list[Terms]) -> None:
+        if any(terms != each[0] for terms in each):
+            raise ValueError(self._difference(each))
 
     def settle(self, key: Hashable, terms: Terms, beside: Tensor) -> None:
         """As `check`, for a call that is not to wait from now on. A capture cannot be checked."""
-        setting = os.environ.get("PADDLE_MOE_OPS_CHECK_RANKS")
+        setting = os.environ.get(CHECK_RANKS)
         if self._group.nranks > 1 and setting != "0":
             if not is_capturing(beside):
                 self.check(terms, beside)
@@ -58,12 +62,31 @@ class Agreement:
 
     def refuse(self, error: Exception, beside: Tensor) -> None:
         """Instead of `check`: makes the other ranks raise too."""
-        text = ascii(str(error))[1:-1][:_ERROR_CHARACTERS]
-        self._gather({"error": text}, beside, None)
+        self._gather(self.refusal(error), beside, None)
+
+    @staticmethod
+    def refusal(error: Exception) -> Terms:
+        return {"error": ascii(str(error))[1:-1][:_ERROR_CHARACTERS]}
+
+    def _header(self, terms: Terms, count: int = 0) -> NDArray[np.int32]:
+        text = json.dumps(terms, default=str).encode().ljust(4 * _TEXT_WORDS)
+        return np.append(
+            np.frombuffer(text, np.int32), np.full(self._group.nranks, count, np.int32)
+        )
+
+    def _rows(self, headers: Tensor) -> NDArray[np.int32]:
+        rows: NDArray[np.int32] = headers.numpy().reshape(self._group.nranks, -1)
+        return rows
+
+    def _compare(self, headers: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Returns their counts."""
+        texts = headers[:, :_TEXT_WORDS]
+        if (texts != texts[0]).any():
+            raise ValueError(self._difference(_terms_of(headers)))
+        return headers[:, _TEXT_WORDS:]
 
     def _gather(self, terms: Terms, beside: Tensor, counts: Tensor | None) -> Tensor:
-        text = json.dumps(terms, default=str).encode().ljust(4 * _TEXT_WORDS)
-        words = np.frombuffer(text + bytes(4 * self._group.nranks), np.int32).copy()
+        words = self._header(terms)
         header = upload(words, None if 0 in beside.shape else beside.place)
         if counts is not None:
             overwrite([Write(header, counts, range(_TEXT_WORDS, len(words)))])
@@ -80,6 +103,10 @@ class Agreement:
             f"the ranks of {self._name} must agree on {name}, but rank 0 has {first.get(name)} "
             f"and rank {rank} has {other.get(name)}"
         )
+
+
+def _terms_of(headers: NDArray[np.int32]) -> list[Terms]:
+    return [json.loads(header[:_TEXT_WORDS].tobytes()) for header in headers]
 
 
 def is_capturing(beside: Tensor) -> bool:

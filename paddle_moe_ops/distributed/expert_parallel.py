@@ -11,8 +11,9 @@ differences among them are caught.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,9 +24,11 @@ from paddle.distributed.communication.group import Group
 from paddle_moe_ops._autograd import refuse_gradient
 from paddle_moe_ops._native import require_tensor
 from paddle_moe_ops._weights.sharding import even_share
-from paddle_moe_ops.distributed.agreement import Terms, is_capturing
+from paddle_moe_ops.distributed.agreement import CHECK_RANKS, Terms, is_capturing
 from paddle_moe_ops.distributed.collectives import all_to_all
 from paddle_moe_ops.distributed.dispatcher import Dispatcher, Experts, down_of, sizes_of
+from paddle_moe_ops.distributed.peer_memory import PeerAgreement, peer_memory_of
+from paddle_moe_ops.distributed.peer_moe import peer_moe
 from paddle_moe_ops.distributed.rank_context import RankContext
 from paddle_moe_ops.functional._arguments import (
     as_int,
@@ -36,6 +39,8 @@ from paddle_moe_ops.functional._arguments import (
 )
 from paddle_moe_ops.functional.experts import PackedExperts
 from paddle_moe_ops.functional.unquantized import FloatExperts
+
+_PREFILL = object()  # in place of a capacity
 
 
 class _Call(NamedTuple):
@@ -58,21 +63,33 @@ class _Call(NamedTuple):
 class ExpertParallel(RankContext):
     """This process as a rank of `group`, for a layer of `num_experts` routed experts.
 
+    Args:
+        transport: "collectives", Paddle's all-to-alls. Or "peer_memory", for up to 8 GPUs of one
+            machine, whose kernels then reach each other's buffers. All the ranks must make that
+            kind together, and in the same order.
+
     Attributes:
         share: the ids of its experts. The first ranks may have one more than the others.
     """
 
     num_experts: int
     share: range
+    transport: str
 
-    def __init__(self, group: Group, num_experts: int) -> None:
+    def __init__(self, group: Group, num_experts: int, *, transport: str = "collectives") -> None:
         super().__init__(group, "ep_group")
+        self.transport = as_transport("transport", transport)
         self.num_experts = as_int("num_experts", num_experts)
         if self.num_experts < group.nranks:
             raise ValueError(
                 f"ep_group has {group.nranks} ranks, but there are only {num_experts} experts"
             )
         self.share = even_share(self.num_experts, group.rank, group.nranks)
+        if transport == "peer_memory":
+            self._memory = peer_memory_of(group)
+            self._agreement = self._peers = PeerAgreement(group, self._memory)
+            self._layer = next(self._memory.layers)
+            self._peers.most_tokens({"num_experts": self.num_experts}, 0)
 
     def prefill(
         self,
@@ -94,12 +111,11 @@ class ExpertParallel(RankContext):
             options: `precision`, `shared_weights`, `weigh_inputs` and `batch_invariant`, as for
                 `fused_moe`. With the last, neither a token's rank nor the phase changes its bits.
         """
+        if self.transport == "peer_memory":
+            return self._over_peer_memory(x, experts, topk_ids, topk_weights, _PREFILL, options)
         try:
             dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
-            # `dispatch` checks these too, but too late to tell the other ranks.
-            routes = [*x.shape[:-1], topk_ids.shape[-1]]
-            require_like("topk_ids", topk_ids, ("int32", "int64"), routes)
-            require_like("topk_weights", topk_weights, ("float32", "bfloat16", "float16"), routes)
+            _require_routes(x, topk_ids, topk_weights)
             terms = self._call(None, x, topk_ids, options).terms()
         except (TypeError, ValueError) as error:
             self._tell_the_others(experts, partial(self._agreement.refuse, error))
@@ -124,23 +140,20 @@ class ExpertParallel(RankContext):
     ) -> Tensor:
         """As `prefill`, with buffers of a fixed size and no wait, so that it can be captured.
 
-        Only the first call of its kind waits for the device, to check that the ranks agree.
+        With collectives, the first call of its kind does wait, to check that the ranks agree.
 
         Args:
             capacity: the most tokens that a rank may bring. It must be the same on all of them.
         """
+        if self.transport == "peer_memory":
+            return self._over_peer_memory(x, experts, topk_ids, topk_weights, capacity, options)
         ranks, agreement, call = self.group.nranks, self._agreement, None
         try:
-            if (capacity := as_int("capacity", capacity)) <= 0:
-                raise ValueError(f"capacity must be positive, but is {capacity}")
+            capacity = _as_capacity(capacity)
             dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
             call = self._call(capacity, x, topk_ids, options)
             sizes = np.broadcast_to(np.int64(capacity), (ranks, ranks))
-            if (tokens := math.prod(x.shape[:-1])) > capacity:
-                raise ValueError(
-                    f"x has {tokens} tokens, but the decode capacity is {capacity}: "
-                    "raise it on every rank, or use prefill"
-                )
+            _require_room(x, capacity)
             sent = dispatcher.dispatch([capacity] * ranks)
         except (TypeError, ValueError) as error:
             # This rank must join whichever collective the others begin with, if it can tell.
@@ -158,6 +171,44 @@ class ExpertParallel(RankContext):
         out = dispatcher.combine(all_to_all(dispatcher.run_masked(messages), sizes, self.group))
         refuse_gradient("ExpertParallel", [out], [out, x, topk_weights])
         return out
+
+    def _over_peer_memory(
+        self,
+        x: Tensor,
+        experts: Experts,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        capacity: object,
+        options: dict[str, Any],
+    ) -> Tensor:
+        decode, beside = capacity is not _PREFILL, self._memory.beside
+        with self._refusing(experts):
+            most = _as_capacity(capacity) if decode else None
+            self._require_operands(x, experts, options)
+            _require_routes(x, topk_ids, topk_weights)
+            _require_room(x, most or math.inf)
+            if not decode and is_capturing(beside):
+                raise ValueError("prefill waits for the device, and so cannot be captured")
+        # In decode the kernels compare the ranks' calls, but cannot say how they differ.
+        if most is None or (os.environ.get(CHECK_RANKS) == "1" and not is_capturing(beside)):
+            terms = {**self._call(most, x, topk_ids, options).terms(), "layer": self._layer}
+            tokens = self._peers.most_tokens(terms, math.prod(x.shape[:-1]))
+            most = most or max(tokens, 1)
+        layer = {"layer": self._layer, "num_experts": self.num_experts, "decode": decode}
+        with self._refusing(experts):
+            out = peer_moe(
+                self._memory, x, experts, topk_ids, topk_weights, capacity=most, **layer, **options
+            )
+        refuse_gradient("ExpertParallel", [out], [x, topk_weights, options.get("shared_weights")])
+        return out
+
+    @contextmanager
+    def _refusing(self, experts: object) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, MemoryError) as error:
+            self._tell_the_others(experts, partial(self._agreement.refuse, error))
+            raise
 
     def _call(
         self, capacity: int | None, x: Tensor, topk_ids: Tensor, options: dict[str, Any]
@@ -181,6 +232,11 @@ class ExpertParallel(RankContext):
         topk_weights: Tensor,
         options: dict[str, Any],
     ) -> Dispatcher:
+        self._require_operands(x, experts, options)
+        layout = {"num_experts": self.num_experts, "ranks": self.group.nranks}
+        return Dispatcher(x, experts, topk_ids, topk_weights, **layout, **options)
+
+    def _require_operands(self, x: Tensor, experts: Experts, options: dict[str, Any]) -> None:
         self._require_eager("an expert-parallel")
         # The operators check the precision too, but too late to tell the other ranks.
         precision = as_precision(options.get("precision", "w4a16"))
@@ -196,5 +252,31 @@ class ExpertParallel(RankContext):
         require_tensor("x", x)
         if x.shape[-1:] != [hidden]:
             raise ValueError(f"x must have shape [..., {hidden}], but has {list(x.shape)}")
-        layout = {"num_experts": self.num_experts, "ranks": self.group.nranks}
-        return Dispatcher(x, experts, topk_ids, topk_weights, **layout, **options)
+
+
+def as_transport(name: str, value: str) -> str:
+    if value not in ("collectives", "peer_memory"):
+        raise ValueError(f"{name} must be 'collectives' or 'peer_memory', but is {value!r}")
+    return value
+
+
+def _as_capacity(value: Any) -> int:
+    if (capacity := as_int("capacity", value)) <= 0:
+        raise ValueError(f"capacity must be positive, but is {capacity}")
+    return capacity
+
+
+def _require_room(x: Tensor, capacity: float) -> None:
+    if (tokens := math.prod(x.shape[:-1])) > capacity:
+        raise ValueError(
+            f"x has {tokens} tokens, but the decode capacity is {capacity}: "
+            "raise it on every rank, or use prefill"
+        )
+
+
+def _require_routes(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
+    """The operators check these too, but too late to tell the other ranks."""
+    require_tensor("topk_ids", topk_ids)
+    routes = [*x.shape[:-1], *topk_ids.shape[-1:]]
+    require_like("topk_ids", topk_ids, ("int32", "int64"), routes)
+    require_like("topk_weights", topk_weights, ("float32", "bfloat16", "float16"), routes)

@@ -24,6 +24,7 @@ from paddle_moe_ops.checkpoint.checkpoint import as_checkpoint
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel
+from paddle_moe_ops.distributed.expert_parallel import as_transport
 from paddle_moe_ops.distributed.tensor_parallel import TensorParallel
 from paddle_moe_ops.functional._arguments import as_float, as_int, as_precision, dtype_name
 from paddle_moe_ops.functional.block import can_run_block, moe_block
@@ -74,6 +75,7 @@ class NVFP4MoE(PackedLayer):
             The sizes above are the whole block's; the state dict is this rank's share.
         ep_group: or one that splits the routed experts. Its ranks must call the block together,
             each on its own tokens, if any. Each holds the shared experts.
+        ep_transport: how tokens travel among them, as for `ExpertParallel`.
 
     The other arguments are those of `pack_experts`, `moe_route` and `fused_moe`.
     """
@@ -117,9 +119,12 @@ class NVFP4MoE(PackedLayer):
         batch_invariant: bool = False,
         tp_group: Any = None,
         ep_group: Any = None,
+        ep_transport: str = "collectives",
     ) -> None:
         if tp_group is not None and ep_group is not None:
             raise ValueError("a block takes tp_group or ep_group, but both were given")
+        if as_transport("ep_transport", ep_transport) != "collectives" and ep_group is None:
+            raise ValueError(f"ep_transport {ep_transport!r} needs an ep_group")
         if isinstance(unquantized, str):
             raise TypeError(f"unquantized must be a tuple of names, but is {unquantized!r}")
         if not isinstance(correction_bias, bool | np.bool_ | int):
@@ -159,7 +164,11 @@ class NVFP4MoE(PackedLayer):
         _require_consistent(config)
         alike = {"num_experts": int(num_experts), "top_k": int(top_k), "precision": precision}
         tp = None if tp_group is None else TensorParallel(tp_group, intermediate_size, **alike)
-        ep = None if ep_group is None else ExpertParallel(ep_group, num_experts)
+        ep = (
+            None
+            if ep_group is None
+            else ExpertParallel(ep_group, num_experts, transport=ep_transport)
+        )
         sharding = Sharding(
             experts=ep.share if ep else range(num_experts),
             channels=tp.share if tp else range(intermediate_size),
@@ -175,7 +184,9 @@ class NVFP4MoE(PackedLayer):
         F.moe_route(logits, **self._top_k()._asdict())
         if num_image_experts:
             options = self._settings() | asdict(config.of_images())
-            self.image = NVFP4MoE(**options, tp_group=tp_group, ep_group=ep_group)
+            self.image = NVFP4MoE(
+                **options, tp_group=tp_group, ep_group=ep_group, ep_transport=ep_transport
+            )
 
     @classmethod
     def from_pretrained(
@@ -188,6 +199,7 @@ class NVFP4MoE(PackedLayer):
         batch_invariant: bool = False,
         tp_group: Any = None,
         ep_group: Any = None,
+        ep_transport: str = "collectives",
         method: str = "nearest",
     ) -> "NVFP4MoE":
         """Load the block of layer number `layer` to the current device.
@@ -204,7 +216,7 @@ class NVFP4MoE(PackedLayer):
         require_method(method)
         reader = MoEReader(as_checkpoint(folder_or_hub_id, revision), layer)
         config = asdict(reader.stored_config())
-        groups = {"tp_group": tp_group, "ep_group": ep_group}
+        groups = {"tp_group": tp_group, "ep_group": ep_group, "ep_transport": ep_transport}
         block = cls(**config, precision=precision, batch_invariant=batch_invariant, **groups)
         block._load(reader, method)
         if reader.images:

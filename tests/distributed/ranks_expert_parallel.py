@@ -42,10 +42,11 @@ BLOCKS = [
 ]
 
 
-def check_patterns(group, phase):
+def check_patterns(group, phase, transport="collectives"):
     """No number of ranks from 2 to 8 divides 19 experts. They have biases, and one is shared."""
     layer = Layer(group.nranks, 19, hidden=256, intermediate=64, shared=1, extras=True)
-    parallel, whole, own = ExpertParallel(group, 19), layer.packed(), layer.packed(group.rank)
+    parallel = ExpertParallel(group, 19, transport=transport)
+    whole, own = layer.packed(), layer.packed(group.rank)
     assert list(parallel.share) == list(layer.shares[group.rank])
     if phase == "decode":
         call, tokens = partial(parallel.decode, capacity=CAPACITY), CAPACITY - group.rank % 3
@@ -74,12 +75,13 @@ def rows_of(group):
     return np.arange(group.rank - 1, 16, group.nranks - 1) if group.rank else np.arange(0)
 
 
-def check_against_transformers(group, phase):
+def check_against_transformers(group, phase, transport="collectives"):
     capacity, rows = CAPACITY if phase == "decode" else None, rows_of(group)
+    split = {"ep_group": group, "ep_transport": transport}
     for name in BLOCKS:
         layer, expected = expected_of(name)
-        block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, ep_group=group)
-        fresh = NVFP4MoE(**asdict(block.config), ep_group=group)
+        block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, layer, **split)
+        fresh = NVFP4MoE(**asdict(block.config), **split)
         fresh.set_state_dict(copy.deepcopy(block).state_dict())
         for dtype in HALF_TYPES:
             x = tensor(expected["x"][rows], dtype)
@@ -130,12 +132,12 @@ def check_w4a8(group, phase):
     layer.check(run(x, own, *routing, precision="w4a8"), batch, "float16", "w4a8")
 
 
-def check_batch_invariance(group):
+def check_batch_invariance(group, transport="collectives"):
     """Each rank prefills all the tokens, and then decodes its own."""
     name, rows = "qwen2_moe_modelopt", rows_of(group)
     layer, expected = expected_of(name)
     block = NVFP4MoE.from_pretrained(
-        CHECKPOINTS / name, layer, ep_group=group, batch_invariant=True
+        CHECKPOINTS / name, layer, ep_group=group, ep_transport=transport, batch_invariant=True
     )
     whole = block(tensor(expected["x"], "bfloat16"))
     assert_close(whole, expected["out"], "bfloat16")

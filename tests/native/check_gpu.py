@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels under compute-sanitizer, and through 125,000 graph replays."""
+"""Runs the CUDA kernels under compute-sanitizer, and through graph replays and simulated ranks."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ from paddle_moe_ops._build.cache import cached, staged
 from paddle_moe_ops._build.recipe import Recipe
 
 HERE = Path(__file__).parent
-CHECKS = ["memcheck", "synccheck", "racecheck", "replays"]
+CHECKS = ["memcheck", "synccheck", "racecheck", "replays", "ranks"]
 # The GPU's own kernels, then mma.sync within the least shared memory.
 ARCHITECTURES = ["", "sm_86"]
 
@@ -55,11 +55,12 @@ def main():
     options = parser.parse_args()
     nvcc = compiler.nvcc() or sys.exit("nvcc was not found: put it on PATH, or set CUDA_HOME")
     library = kernels.find_kernels()
-    cases, replays = (build(nvcc, HERE / n, library) for n in ("every_kernel.cc", "replays.cu"))
+    sources = "every_kernel.cc", "replays.cu", "simulated_ranks.cu"
+    cases, replays, ranks = (build(nvcc, HERE / name, library) for name in sources)
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(
         Path(nvcc).with_name("compute-sanitizer")
     )
-    if not sanitizer and set(options.checks) - {"replays"}:
+    if not sanitizer and set(options.checks) - {"replays", "ranks"}:
         sys.exit("compute-sanitizer was not found: install it with the CUDA toolkit")
 
     links = tempfile.TemporaryDirectory()  # the programs look for the library by its soname
@@ -70,18 +71,21 @@ def main():
         for architecture in ARCHITECTURES:
             tool = [sanitizer, "--tool", check, "--error-exitcode", "1", "--print-limit", "20"]
             watched = [*tool, cases, "core" if architecture else "all"]
-            if check != "racecheck":  # which is by far the slowest
-                watched.append("full")
+            commands = {
+                "replays": {check: [replays]},
+                "ranks": {check: [ranks]},
+                "racecheck": {check: watched},  # which is by far the slowest
+            }.get(check, {check: [*watched, "full"], f"{check} of ranks": [*tool, ranks, "6"]})
             settings = {
                 "LD_LIBRARY_PATH": libraries,
                 "PADDLE_MOE_OPS_FORCE_ARCH": architecture,
                 "PADDLE_MOE_OPS_FORCE_KERNEL": "",
             }
-            name, start = f"{check} as {architecture or 'this GPU'}", time.monotonic()
-            print(f"\n== {name}", flush=True)
-            command = [replays] if check == "replays" else watched
-            outcome = outcome_of(command, settings, options.timeout)
-            results.append((name, outcome, time.monotonic() - start))
+            for title, command in commands.items():
+                name, start = f"{title} as {architecture or 'this GPU'}", time.monotonic()
+                print(f"\n== {name}", flush=True)
+                outcome = outcome_of(command, settings, options.timeout)
+                results.append((name, outcome, time.monotonic() - start))
     for name, outcome, seconds in results:
         print(f"{name}: {outcome} in {seconds:.0f} s")
     return any(outcome != "passed" for _, outcome, _ in results)

@@ -211,7 +211,7 @@ def test_sizes(rng, dtype, hidden, intermediate, gated):
     check_moe(rng, experts, dtype)
 
 
-# Tiles are up to 144 tokens wide, in steps of 8 or 16. These fill each width, or just spill over it.
+# Tiles are up to 144 tokens wide, in steps of 8 or 16. These fill each width, or spill over it.
 TOKEN_COUNTS = sorted({1, 2, 3, 4, *range(8, 161, 8), *range(9, 162, 16), 200, 257, 320, 321, 400})
 
 
@@ -298,7 +298,7 @@ def test_long_sums_of_an_activation_whose_scales_rise_and_fall(rng, dtype):
 def test_a_gpu_refuses_sums_too_long_to_keep(gpu, rng):
     skip_without_w4a8()
     k = 2**16 + 16
-    with pytest.raises((RuntimeError, ValueError), match="at most 65536 .* is 65552"):
+    with pytest.raises((RuntimeError, ValueError), match=r"at most 65536 .* is 65552"):
         linear(np.ones((1, k)), random_weight(rng, 16, k), "bfloat16")
 
 

@@ -6,7 +6,7 @@ import re
 from importlib.util import resolve_name
 
 # In each chain, a folder may include itself and those before it. No chain has both cpu and cuda.
-CUDA = ["runtime", "ptx", "gemm", "scheduler", "moe", "kernels", "ops"]
+CUDA = ["runtime", "ptx", "gemm", "scheduler", "moe", "comm", "kernels", "ops"]
 INCLUDE_CHAINS = [
     ["common", "formats", "ops", "cpu", "binding"],
     ["common", "formats", "ops", *(f"cuda/{name}" for name in CUDA), "binding"],

@@ -50,6 +50,7 @@ class Consumer {
   template <typename Reduce>
   MOE_DEVICE void run(const Gemm* gemms, int num_gemms, Reduce reduce) {
     pipeline_.for_each_work_tile([&](const WorkTile& work, PipelineState place) MOE_LAMBDA {
+      if constexpr (Traits::kMega) pipeline_.products.ready.wait(place);
       with_width<Traits>(work.tile.tokens, [&](auto width) MOE_LAMBDA {
         run_passes<decltype(width)>(gemms, work, place, reduce);
       });
@@ -85,7 +86,9 @@ class Consumer {
       if (!reduce(index, work, sums)) return;
       float scales[4];
       row_scales.get(scales);
-      store_results<Traits>(gemm, work.tile, n_tile, scales, sums);
+      char* const* rows = nullptr;
+      if constexpr (Traits::kMega) rows = pipeline_.products.of[place.index];
+      store_results<Traits>(gemm, work.tile, n_tile, scales, sums, rows);
     }
     if (n_tile - index_ < end) skip(k_tiles);
   }

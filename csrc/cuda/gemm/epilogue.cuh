@@ -80,10 +80,10 @@ MOE_DEVICE bool any_overflows_float16(int tokens, const float (&scales)[4], Accu
 }
 
 // The two common cases, unrolled.
-template <typename Out, bool kGatedSilu, typename W>
-MOE_DEVICE void store_plain(const Gemm& gemm, const TokenTile& tile, int n_tile,
-                            const float (&scales)[4], Accumulators<W>& sums) {
-  const RowSink<Out> out(gemm, tile, first_row(n_tile) >> kGatedSilu, kGatedSilu);
+template <typename Out, bool kGatedSilu, typename W, typename Sink>
+MOE_DEVICE void store_plain(const TokenTile& tile, int n_tile, const float (&scales)[4],
+                            Accumulators<W>& sums, Sink sink) {
+  const auto out = sink(first_row(n_tile) >> kGatedSilu, kGatedSilu);
   if (!out.inside()) return;
   for_each_token<W>(tile.tokens, [&](int n8, int i) {
     float v[4];
@@ -97,10 +97,10 @@ MOE_DEVICE void store_plain(const Gemm& gemm, const TokenTile& tile, int n_tile,
 }
 
 // Everything else, as a loop: unrolled for each width, it would be most of the kernel's code.
-template <typename Out, typename W>
+template <typename Out, typename W, typename Sink>
 MOE_DEVICE void store_general(const Gemm& gemm, const TokenTile& tile, int n_tile,
-                              const float (&scales)[4], Accumulators<W>& sums) {
-  const RowSink<Out> out(gemm, tile, first_row(n_tile) >> gemm.weights.gated, gemm.activated);
+                              const float (&scales)[4], Accumulators<W>& sums, Sink sink) {
+  const auto out = sink(first_row(n_tile) >> gemm.weights.gated, gemm.activated);
   const int expert = tile.expert, tokens = uniform(tile.tokens);
   float biases[4];
   load_biases(gemm, expert, first_row(n_tile), biases);
@@ -129,19 +129,27 @@ MOE_DEVICE void store_general(const Gemm& gemm, const TokenTile& tile, int n_til
   }
 }
 
+// `rows` is for kMega: see ScatteredRowSink.
 template <typename Traits, typename W>
 MOE_DEVICE void store_results(const Gemm& gemm, const TokenTile& tile, int n_tile,
-                              const float (&scales)[4], Accumulators<W>& sums) {
+                              const float (&scales)[4], Accumulators<W>& sums,
+                              char* const* rows = nullptr) {
   using Out = typename Traits::Out;
+  const auto sink = [&](int column, bool staged) MOE_LAMBDA {
+    if constexpr (Traits::kMega)
+      return ScatteredRowSink<Out>(gemm, tile, column, staged, rows);
+    else
+      return RowSink<Out>(gemm, tile, column, staged);
+  };
   bool plain = Traits::kPlainOnly || gemm.plain;
   if constexpr (std::is_same_v<Out, f16>)
     if (plain && gemm.overflow_offset) plain = !any_overflows_float16(tile.tokens, scales, sums);
   if (!plain)
-    store_general<Out>(gemm, tile, n_tile, scales, sums);
+    store_general<Out>(gemm, tile, n_tile, scales, sums, sink);
   else if (gemm.weights.gated)
-    store_plain<Out, true>(gemm, tile, n_tile, scales, sums);
+    store_plain<Out, true>(tile, n_tile, scales, sums, sink);
   else
-    store_plain<Out, false>(gemm, tile, n_tile, scales, sums);
+    store_plain<Out, false>(tile, n_tile, scales, sums, sink);
 }
 
 }  // namespace moe::cuda

@@ -51,11 +51,15 @@ struct Gemm {
       promoted = arena.take<char>(kMaxMultiprocessors * kPromotedVectors * 16);
   }
 
+  void read_fp8_inputs(const void* rows, const float* scales, Arena& arena) {
+    in = rows, in_pitch = k_tiles * kRowBytes, gathered = true;
+    fp8_scales = const_cast<float*>(scales), take_promoted(arena);
+  }
+
   // W4A8: lays out `in` for `rows` that round_inputs_to_fp8 is to fill.
   void take_fp8_inputs(int64_t rows, Arena& arena) {
-    in_pitch = k_tiles * kRowBytes, gathered = true;
-    in = arena.take<char>(rows * in_pitch), fp8_scales = arena.take<float>(rows);
-    take_promoted(arena);
+    const void* const values = arena.take<char>(rows * k_tiles * kRowBytes);
+    read_fp8_inputs(values, arena.take<float>(rows), arena);
   }
 };
 

@@ -47,6 +47,12 @@ class BarrierRing {
 };
 
 template <typename Traits>
+struct ProductAddresses {
+  typename Traits::Products of;
+  BarrierRing<kWorkTiles> ready;
+};
+
+template <typename Traits>
 struct Pipeline {
   WorkTile work[kWorkTiles];
   BarrierRing<kWorkTiles> work_full, work_empty;
@@ -54,6 +60,7 @@ struct Pipeline {
   BarrierRing<kMaxStages> full, empty;
   BarrierRing<kMaxStages> issued;  // kTakesTurns: the first consumer has issued the stage
   std::conditional_t<Traits::kFp8, typename Traits::Fp8Scales, char> fp8;
+  std::conditional_t<Traits::kMega, ProductAddresses<Traits>, char> products;
   typename Traits::Stage stages[kMaxStages];  // only as many exist as fit the shared memory
 
   // By the whole block, which it syncs. One thread also calls init_others(), for the kernel's own
@@ -71,6 +78,7 @@ struct Pipeline {
         // One warp pushes the work tiles, and all the others read them.
         work_full.init(entry, kWarpSize), work_empty.init(entry, Traits::kThreads - kWarpSize);
         stored.init(entry, Traits::kConsumerThreads);
+        if constexpr (Traits::kMega) products.ready.init(entry, kRowThreads);
         if (entry == 0 && lane_id() == 0) init_others();
       }
     }

@@ -1,4 +1,4 @@
-// Where a consumer's results go: row-major rows, or staged ones for load_staged to read.
+// Where a consumer's results go: row-major rows, staged ones for load_staged, or a peer's.
 //
 // A warp stores 64 contiguous bytes for each token (32 if gated): whole sectors, from registers.
 #pragma once
@@ -55,6 +55,27 @@ class RowSink {
   char* first_;
   uint32_t pitch_, odd_swizzle_;
   bool inside_;
+};
+
+// The same, but a row that is not staged goes wherever `rows` says, to this GPU or another.
+template <typename Out>
+class ScatteredRowSink : public RowSink<Out> {
+ public:
+  MOE_DEVICE ScatteredRowSink(const Gemm& gemm, const TokenTile& tile, int column, bool staged,
+                              char* const* rows)
+      : RowSink<Out>(gemm, tile, column, staged),
+        rows_(rows + token_in_n8()),
+        byte_(column * sizeof(Out)),
+        staged_(staged) {}
+
+  MOE_DEVICE char* at(int n8, int i) const {
+    return staged_ ? RowSink<Out>::at(n8, i) : rows_[n8 * kN8 + i] + byte_;
+  }
+
+ private:
+  char* const* rows_;
+  uint32_t byte_;
+  bool staged_;
 };
 
 // A producer warp tells the other blocks what the consumers have staged. That takes a fence, which

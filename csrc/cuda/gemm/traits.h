@@ -62,6 +62,7 @@ struct KernelTraits : Shape {
                                                                      : ProxyFence::kNone;
   static constexpr bool kPlainOnly = false;   // it has an epilogue only for Gemm::plain
   static constexpr bool kRoutedOnly = false;  // it takes no groups but a routing's
+  static constexpr bool kMega = false;        // its rows come from other GPUs, and go back
   static constexpr bool kFp8 = sizeof(In) == 1;
 
   struct Stage {
@@ -70,6 +71,9 @@ struct KernelTraits : Shape {
     alignas(1024) In tokens[Shape::kStageKTiles][Shape::kTileTokens][kRowBytes / sizeof(In)];
     typename Format::Tile weights[Shape::kConsumers][Shape::kStageKTiles];
   };
+
+  // kMega: where each token's row of the second GEMM goes, for each work tile.
+  using Products = char* [kWorkTiles][Shape::kTileTokens];
 
   // See fp8_sums.cuh. Inside the stages, these would round each up by 1 KB.
   struct Fp8Scales {

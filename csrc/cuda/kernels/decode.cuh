@@ -9,8 +9,11 @@
 // A block starts as soon as it has its range and its own histogram. What the other blocks prepare
 // meanwhile, zeroed counters and sentinels, is needed only later, and is awaited there, at
 // `grid_ready`. Nobody waits for the finalize, so each block does its own part, however late.
+//
+// With kMega it is the Mega MoE kernel, whose tokens are all ranks': see comm/exchange.cuh.
 #pragma once
 
+#include "cuda/comm/exchange.cuh"
 #include "cuda/gemm/consumer.cuh"
 #include "cuda/gemm/row_sources.cuh"
 #include "cuda/gemm/weight_producer.cuh"
@@ -35,9 +38,15 @@ MOE_DEVICE void fill_share(int range, Word* words, int count, Word word) {
     if (first + lane_id() < count) __stcg(words + first + lane_id(), word);
 }
 
+struct NoExchange {
+  using SharedStorage = char;
+  MOE_DEVICE NoExchange(const Routes&, SharedStorage&, const NotMega&) {}
+};
+
 template <typename Traits>
 class DecodeBlock {
  public:
+  using MaybeExchange = std::conditional_t<Traits::kMega, Exchange<Traits>, NoExchange>;
   using Descriptors = WeightDescriptors<Traits>;
 
   struct SharedStorage {
@@ -49,12 +58,13 @@ class DecodeBlock {
     int rows[kRowWarps][Traits::kTileTokens];  // of the input, for the tile being gathered
     ptx::MBarrier histogram_ready;             // and the range is claimed
     ptx::MBarrier sentinels_written;           // into that range's fix-up buffers
-    ptx::MBarrier grid_ready;   // all of the workspace is prepared, and the orphans are known
+    ptx::MBarrier grid_ready;  // all of the workspace is prepared, and the orphans are known
+    typename MaybeExchange::SharedStorage exchange;
     Pipeline<Traits> pipeline;  // the routing bitmap follows its last stage
   };
 
   MOE_DEVICE DecodeBlock(const KernelParams& p, const Descriptors& descriptors,
-                         SharedStorage& shared)
+                         SharedStorage& shared, const MegaParamsOf<Traits>& mega)
       : problem_(p.problem),
         config_(p.config),
         workspace_(p.workspace),
@@ -63,7 +73,8 @@ class DecodeBlock {
         shared_(shared),
         histogram_(shared.histogram),
         pipeline_(shared.pipeline),
-        bitmap_(routing_, config_.routing, pipeline_.stages + config_.stages) {}
+        bitmap_(routing_, config_.routing, pipeline_.stages + config_.stages),
+        exchange_(routing_.routes, shared.exchange, mega) {}
 
   MOE_DEVICE void run(LaunchState<RollCall>& state) {
     const int warp = uniform(threadIdx.x / kWarpSize);
@@ -71,9 +82,10 @@ class DecodeBlock {
     pipeline_.init(warp, [&] {
       shared_.histogram_ready.init(Traits::kConsumerThreads + 1);
       shared_.sentinels_written.init(1), shared_.grid_ready.init(1);
+      if constexpr (Traits::kMega) shared_.exchange.enrolled.init(1);
     });
     // W4A8 follows round_inputs_to_fp8, which has waited, and writes only what the last warps read.
-    if (!Traits::kFp8 || warp >= Traits::kWarps - kRowWarps) ptx::pdl_wait();
+    if (!Traits::kFp8 || Traits::kMega || warp >= Traits::kWarps - kRowWarps) ptx::pdl_wait();
 
     Finalize finalize;
     if (warp < kFirstProducer) {
@@ -120,6 +132,20 @@ class DecodeBlock {
   MOE_DEVICE bool is_routed() const { return Traits::kRoutedOnly || routing_.tokens; }
   MOE_DEVICE bool chooses() const { return !Traits::kRoutedOnly && config_.device_chooses; }
 
+  MOE_DEVICE int phases() const {
+    if constexpr (Traits::kMega)
+      return exchange_.phases();
+    else
+      return problem_.num_gemms;
+  }
+
+  MOE_DEVICE Phase phase(int index) const {
+    if constexpr (Traits::kMega)
+      return exchange_.phase(index, config_.partitions);
+    else
+      return {index, 0, problem_.groups.size, config_.partitions[index]};
+  }
+
   MOE_DEVICE Fixup<Traits::kConsumers> fixup(int gemm, int range) const {
     return {workspace_.partials[gemm], workspace_.partial_tokens, range};
   }
@@ -134,7 +160,9 @@ class DecodeBlock {
       const int tiles = ceil_div(tokens, Traits::kTileTokens);
       return tiles * config_.costs.of_stage(tokens, tiles);
     };
-    if (is_routed())
+    if constexpr (Traits::kMega)
+      exchange_.dispatch(threads, bitmap_, histogram_.counts);
+    else if (is_routed())
       bitmap_.build(threads, histogram_.counts);
     else if (groups.layout == Groups::kDense)
       return histogram_.fill_evenly(groups.size, groups.capacity, work_of(groups.capacity));
@@ -187,6 +215,7 @@ class DecodeBlock {
     if (role == 0) {
       RollCall& roll_call = state.enter();
       const int range = roll_call.claim();
+      if constexpr (Traits::kMega) exchange_.enrol(roll_call, range);
       if (lane_id() == 0)
         shared_.roll_call = &roll_call, shared_.range = range, shared_.histogram_ready.arrive();
       if (!await_histogram()) return;
@@ -198,7 +227,7 @@ class DecodeBlock {
     } else if (role == 1) {
       if (await_histogram()) schedule_and_load_weights();
     } else {
-      if constexpr (Traits::kHopper) {
+      if constexpr (Traits::kHopper && !Traits::kMega) {
         if (role == 3) prefetch_inputs(problem_);
         if constexpr (Traits::kFp8 || std::is_same_v<typename Traits::Format, Nvfp4Format>)
           if (role == 2) prefetch_weights(problem_);
@@ -208,13 +237,13 @@ class DecodeBlock {
   }
 
   // By one warp.
-  MOE_DEVICE StreamKRange find_range(int gemm, int index) const {
-    const WeightTiling& tiling = config_.tilings[gemm];
-    const int experts = problem_.groups.size;
+  MOE_DEVICE StreamKRange find_range(const Phase& phase, int index) const {
+    const WeightTiling& tiling = config_.tilings[phase.gemm];
+    const int before = phase.first_expert ? histogram_.work_before[phase.first_expert] : 0;
     const int length =
-        config_.partitions[gemm].range_length(histogram_.work_before[experts], tiling);
-    const int begin = index * length, steps = tiling.all_steps();
-    const int expert = histogram_.expert_at(begin, steps, experts);
+        phase.partition.range_length(histogram_.work_before[phase.end_expert] - before, tiling);
+    const int steps = tiling.all_steps(), begin = before * steps + index * length;
+    const int expert = histogram_.expert_at(begin, steps, phase.end_expert);
     const TokenGroup group = histogram_.group(expert);
     return StreamKRange::at(length, expert, begin - histogram_.work_before[expert] * steps,
                             config_.costs.of_stage(group.tokens, group.tiles(Traits::kTileTokens)));
@@ -222,25 +251,31 @@ class DecodeBlock {
 
   MOE_DEVICE void meet_grid(RollCall& roll_call, int own) {
     if (own < 0 && lane_id() == 0) shared_.sentinels_written.arrive();
-    const int orphans = roll_call.meet(own, [&](int range) {
-      write_fixup_sentinels(range);
-      __syncwarp();
-      if (range == own && lane_id() == 0) shared_.sentinels_written.arrive();
-      prepare_workspace(range);
-    });
+    // A late block of the Mega MoE has no histogram, and so cannot help.
+    const int orphans = Traits::kMega && own < 0 ? 0
+                                                 : roll_call.meet(
+                                                       own,
+                                                       [&](int range) {
+                                                         write_fixup_sentinels(range);
+                                                         __syncwarp();
+                                                         if (range == own && lane_id() == 0)
+                                                           shared_.sentinels_written.arrive();
+                                                         prepare_workspace(range);
+                                                       });
     if (lane_id() == 0) shared_.orphans = orphans, shared_.grid_ready.arrive();
   }
 
   MOE_DEVICE void write_fixup_sentinels(int index) {
 #pragma unroll 1
-    for (int g = 0; g < problem_.num_gemms; ++g) {
-      const WeightTiling& tiling = config_.tilings[g];
-      StreamKRange range = find_range(g, index);
+    for (int i = 0; i < phases(); ++i) {
+      const Phase phase = this->phase(i);
+      const WeightTiling& tiling = config_.tilings[phase.gemm];
+      StreamKRange range = find_range(phase, index);
       // Only a range that begins inside a pass is a peer.
-      if (uniform(range.expert == problem_.groups.size || range.step % tiling.steps == 0)) continue;
+      if (uniform(range.expert == phase.end_expert || range.step % tiling.steps == 0)) continue;
       const WorkTile work =
           range.next<Traits>(histogram_.group(range.expert), config_.costs, tiling);
-      fixup(g, index).write_sentinels(uniform(work.tile.tokens));
+      fixup(phase.gemm, phase.first_buffer + index).write_sentinels(uniform(work.tile.tokens));
     }
   }
 
@@ -263,35 +298,37 @@ class DecodeBlock {
     PipelineState work_at{kWorkTiles};
     WeightProducer<Traits> producer(pipeline_, config_.stages);
 #pragma unroll 1
-    for (int g = 0; g < problem_.num_gemms; ++g) {
+    for (int i = 0; i < phases(); ++i) {
+      const Phase phase = this->phase(i);
+      const int g = phase.gemm;
       StreamKClaim claim{uniform(shared_.range)};
       int pieces = 0;
 #pragma unroll 1
       do {
         if (claim.range < 0) continue;
         pieces += claim.end_piece - claim.first_piece;
-        for_each_work_tile_of(claim, g, [&](const WorkTile& work) {
+        for_each_work_tile_of(claim, phase, [&](const WorkTile& work) {
           pipeline_.push(work, work_at);
           producer.load(problem_.gemms[g], descriptors_.of[g], work, config_.stage_clocks,
                         [](int) {});
         });
-      } while (__any_sync(kAllLanes, (claim = adopt(g)).range >= 0));
+      } while (__any_sync(kAllLanes, (claim = adopt(i)).range >= 0));
       if (lane_id() == 0) shared_.last_pieces = pieces;
     }
     pipeline_.push_end(work_at);
   }
 
-  MOE_DEVICE StreamKClaim adopt(int gemm) {
+  MOE_DEVICE StreamKClaim adopt(int phase) {
     shared_.grid_ready.sleep(0);
     const int orphans = uniform(shared_.orphans);
-    return shared_.roll_call->adopt(gemm, orphans);
+    return shared_.roll_call->adopt(phase, orphans);
   }
 
   template <typename Use>
-  MOE_DEVICE void for_each_work_tile_of(StreamKClaim claim, int gemm, Use use) const {
-    const WeightTiling& tiling = config_.tilings[gemm];
-    const int experts = problem_.groups.size;
-    StreamKRange range = find_range(gemm, claim.range);
+  MOE_DEVICE void for_each_work_tile_of(StreamKClaim claim, const Phase& phase, Use use) const {
+    const WeightTiling& tiling = config_.tilings[phase.gemm];
+    const int experts = phase.end_expert;
+    StreamKRange range = find_range(phase, claim.range);
     const int from = range.left_at(claim.first_piece), to = range.left_at(claim.end_piece);
 #pragma unroll 1
     while (uniform(range.left > to && range.expert < experts)) {
@@ -303,7 +340,7 @@ class DecodeBlock {
       }
       const bool claimed = uniform(range.left <= from);
       WorkTile work = range.next<Traits>(group, config_.costs, tiling, claimed ? to : from);
-      work.gemm = gemm, work.range = claim.range;
+      work.gemm = phase.gemm, work.range = phase.first_buffer + claim.range;
       work.quota = tiles * config_.tilings[0].n_tiles;
       if (claimed) use(work);
     }
@@ -311,19 +348,36 @@ class DecodeBlock {
 
   MOE_DEVICE void load_tokens(int* rows) {
     PipelineState at{config_.stages};
-    pipeline_.for_each_work_tile([&](const WorkTile& work, PipelineState) {
+    pipeline_.for_each_work_tile([&](const WorkTile& work, PipelineState place) {
+      if constexpr (Traits::kMega) address_products(work, place, rows);
       if (uniform(work.gemm) > 0) {
         shared_.grid_ready.sleep(0);
         return load_staged(pipeline_, at, problem_.gemms[1], work,
                            workspace_.counters + work.counter);
       }
       const TokenTile& tile = work.tile;
-      if (is_routed())
-        bitmap_.list(tile.expert, tile.first_slot - histogram_.offsets[tile.expert], tile.tokens,
-                     rows);
+      if (is_routed()) list_rows(tile, rows);
+      if constexpr (Traits::kMega) exchange_.await_rows(rows, uniform(tile.tokens));
       load_gathered(pipeline_, at, problem_.gemms[0], work,
                     [&](int token) { return is_routed() ? rows[token] : tile.first_slot + token; });
     });
+  }
+
+  MOE_DEVICE void list_rows(const TokenTile& tile, int* rows) const {
+    bitmap_.list(tile.expert, tile.first_slot - histogram_.offsets[tile.expert], tile.tokens, rows);
+  }
+
+  // A thread for each token.
+  MOE_DEVICE void address_products(const WorkTile& work, PipelineState place, int* rows) const {
+    static_assert(Traits::kTileTokens <= kRowThreads);
+    if (uniform(work.gemm) > 0) {
+      const int token = threadIdx.x % kRowThreads, tokens = work.tile.tokens;
+      list_rows(work.tile, rows);
+      char* const product = exchange_.product_of(work.tile.expert, rows[min(token, tokens - 1)],
+                                                 problem_.gemms[1].out_pitch);
+      if (token < tokens) pipeline_.products.of[place.index][token] = product;
+    }
+    pipeline_.products.ready.arrive(place);
   }
 
   // ---- All warps ----
@@ -332,6 +386,7 @@ class DecodeBlock {
   MOE_DEVICE Finalize find_finalize(int warp) const {
     const int task = (Traits::kWarps - 1 - warp) * gridDim.x + blockIdx.x;
     return Finalize(routing_, config_.routing.finalize_warps, task, [&](int token, int choice) {
+      if constexpr (Traits::kMega) return exchange_.slot_of(token, choice);
       const int expert = routing_.routes.expert(routing_.first_token + token, choice),
                 here = max(expert, 0);
       const int slot = histogram_.offsets[here] + bitmap_.rank(here, routing_.row(token, choice));
@@ -341,7 +396,11 @@ class DecodeBlock {
 
   MOE_DEVICE void await_products(int warp) const {
     ptx::named_barrier_sync<kFinalizeBarrier>(Traits::kThreads);
-    if (warp == 0) shared_.roll_call->finish(shared_.last_pieces);
+    if constexpr (Traits::kMega) {
+      if (warp == 0) exchange_.combine(uniform(shared_.last_pieces));
+    } else if (warp == 0) {
+      shared_.roll_call->finish(shared_.last_pieces);
+    }
     ptx::named_barrier_sync<kFinalizeBarrier>(Traits::kThreads);
   }
 
@@ -354,30 +413,32 @@ class DecodeBlock {
   Histogram& histogram_;
   Pipeline<Traits>& pipeline_;
   const RoutingBitmap bitmap_;
+  const MaybeExchange exchange_;
 };
 
 template <typename Traits>
 __global__ void __launch_bounds__(Traits::kThreads, 1)
     decode_kernel(const __grid_constant__ KernelParams p,
                   const __grid_constant__ WeightDescriptors<Traits> descriptors,
-                  LaunchState<RollCall>* state) {
+                  LaunchState<RollCall>* state, const __grid_constant__ MegaParamsOf<Traits> mega) {
   if constexpr (ptx::kHasWgmma || !Traits::kHopper) {
     extern __shared__ __align__(1024) char memory[];
     using Block = DecodeBlock<Traits>;
-    Block(p, descriptors, *reinterpret_cast<typename Block::SharedStorage*>(memory)).run(*state);
+    Block(p, descriptors, *reinterpret_cast<typename Block::SharedStorage*>(memory), mega)
+        .run(*state);
   }
 }
 
 template <typename Traits>
-void launch_decode(const Launcher& on, const KernelParams& p) {
+void launch_decode(const Launcher& on, const KernelParams& p, const MegaParamsOf<Traits>& mega) {
   using SharedStorage = typename DecodeBlock<Traits>::SharedStorage;
   static_assert(offsetof(SharedStorage, pipeline.stages) <=
-                kDecodeFixedBytes + KernelShape::of<Traits>().scale_bytes);
+                kDecodeFixedBytes + KernelShape::of<Traits>().table_bytes);
   constexpr auto kernel = decode_kernel<Traits>;
   on.allow_all_shared_memory<kernel>();
   on.launch_pdl(kernel, on.gpu().multiprocessors, Traits::kThreads, p.config.shared_bytes, p,
                 WeightDescriptors<Traits>(p.problem),
-                LaunchState<RollCall>::of(on, p.workspace.plan));
+                LaunchState<RollCall>::of(on, p.workspace.plan), mega);
 }
 
 }  // namespace moe::cuda

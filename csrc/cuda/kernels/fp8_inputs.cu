@@ -49,6 +49,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     round_inputs_kernel(const __grid_constant__ Problem p, const void* x) {
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
+  if (!x) return;
   const Routing& routing = p.routing;
   const int64_t first = blockIdx.y * p.groups.capacity,
                 rows = routing.tokens                       ? routing.row(routing.tokens, 0)
@@ -68,26 +69,24 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
-void require_fp8_kernels(const Gpu& gpu, const Problem& p) {
+}  // namespace
+
+void require_fp8_kernels(const Gpu& gpu, int k) {
   if (!gpu.hopper)
     throw std::runtime_error(
         "precision 'w4a8' needs a Hopper GPU, and kernels compiled for it (sm_90)");
-  for (int g = 0; g < p.num_gemms; ++g)
-    if (const int k = p.gemms[g].weights.k; k > kMaxFp8K)
-      throw std::runtime_error("precision 'w4a8' takes rows of at most " +
-                               std::to_string(kMaxFp8K) + " weights on a GPU, but a row is " +
-                               std::to_string(k));
+  if (k > kMaxFp8K)
+    throw std::runtime_error("precision 'w4a8' takes rows of at most " + std::to_string(kMaxFp8K) +
+                             " weights on a GPU, but a row is " + std::to_string(k));
 }
 
-}  // namespace
-
 void round_inputs_to_fp8(const Launcher& on, const Problem& p, const void* x) {
-  require_fp8_kernels(on.gpu(), p);
+  for (int g = 0; g < p.num_gemms; ++g) require_fp8_kernels(on.gpu(), p.gemms[g].weights.k);
   const int groups = p.groups.layout == Groups::kMasked ? p.groups.size : 1;
   const int64_t rows = p.routing.tokens ? p.routing.row(p.routing.tokens, 0) : p.groups.capacity;
   const int threads =
       min<int>(round_up(p.gemms[0].in_pitch / Fp8Piece<bf16>::kBytes, kWarpSize), kMaxThreads);
-  const int blocks = min<int64_t>(rows, ceil_div(on.blocks_for(rows * groups, 1), groups));
+  const int blocks = min<int64_t>(x ? rows : 1, ceil_div(on.blocks_for(rows * groups, 1), groups));
   on.launch_pdl(p.dtype == DType::kBFloat16 ? round_inputs_kernel<bf16> : round_inputs_kernel<f16>,
                 dim3(blocks, groups), threads, 0, p, x);
 }

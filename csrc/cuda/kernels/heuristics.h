@@ -37,8 +37,8 @@ class Heuristics {
       if (work * decode_tiling(g).all_steps() > 1 << 30) return false;
     // The histogram takes an entry more than there are experts, and this kernel's threads scan only
     // kMaxExperts. The finalize takes a warp for each token.
-    return p_.groups.size < kMaxExperts &&
-           p_.routing.tokens <= gpu_.multiprocessors * decode_.warps &&
+    const int finalized = p_.routing.tokens / (decode_.mega ? 1 + p_.other_ranks : 1);
+    return p_.groups.size < kMaxExperts && finalized <= gpu_.multiprocessors * decode_.warps &&
            bitmap_bytes() <= kMaxBitmapBytes &&
            stages(decode_, kDecodeFixedBytes + bitmap_bytes()) >= (is_nvfp4() ? 3 : 2);
   }
@@ -67,9 +67,16 @@ class Heuristics {
     if (!routing.tokens) return c;
 
     constexpr int kMaxPolledProducts = 1 << 20;  // each must first be given a sentinel
-    c.routing = {min(gpu_.multiprocessors * decode_.warps / routing.tokens, strips()),
+    c.routing = {finalize_warps(routing.tokens),
                  p_.max_slots() * p_.gemms[1].weights.n <= kMaxPolledProducts, bitmap_words(),
                  FastDivisor(routing.routes.fan_out())};
+    return c;
+  }
+
+  // The problem's tokens are the inbox's, but the finalize takes this rank's own.
+  Config mega_config(int own_tokens) const {
+    Config c = decode_config(false);
+    c.routing.finalize_warps = finalize_warps(max(own_tokens, 1)), c.routing.polls_products = false;
     return c;
   }
 
@@ -87,6 +94,10 @@ class Heuristics {
  private:
   bool is_nvfp4() const { return p_.gemms[0].weights.format == Weights::kNvfp4; }
   int strips() const { return ceil_div(p_.gemms[1].weights.n, kStripColumns); }
+
+  int finalize_warps(int tokens) const {
+    return min(gpu_.multiprocessors * decode_.warps / tokens, strips());
+  }
 
   WeightTiling tiling(int gemm, const KernelShape& kernel) const {
     return WeightTiling::of(p_.gemms[gemm].n_tiles, p_.gemms[gemm].k_tiles, kernel.consumers);
@@ -109,7 +120,7 @@ class Heuristics {
   }
 
   int stages(const KernelShape& kernel, int other_bytes) const {
-    return min((gpu_.shared_bytes - other_bytes - kernel.scale_bytes) / kernel.stage_bytes,
+    return min((gpu_.shared_bytes - other_bytes - kernel.table_bytes) / kernel.stage_bytes,
                kernel.max_stages);
   }
 
@@ -121,7 +132,7 @@ class Heuristics {
     const Routes& routes = p_.routing.routes;
     const Load load = p_.expected_load();
     const CostModel model = cost_model();
-    if (!p_.routing.tokens || load.rows > kMaxRoutes ||
+    if (!p_.routing.tokens || p_.other_ranks || load.rows > kMaxRoutes ||
         !model.prefers_decode({ceil_div(load.rows, kRanks), load.groups}))
       return false;
     return routes.expert_offset > 0 || routes.mapped_ids > routes.routed ||
@@ -170,7 +181,7 @@ class Heuristics {
     Config c{};
     c.costs = kernel.costs;
     c.stages = stages(kernel, other_bytes);
-    c.shared_bytes = other_bytes + kernel.scale_bytes + c.stages * kernel.stage_bytes;
+    c.shared_bytes = other_bytes + kernel.table_bytes + c.stages * kernel.stage_bytes;
     // Paces the first loads at 90% of the memory's rated bandwidth; the cap is for a driver that
     // reports none. Float weights have so few stages that they need no pacing.
     if (is_nvfp4())

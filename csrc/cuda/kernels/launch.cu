@@ -152,7 +152,42 @@ void launch_as(const Launcher& on, const Problem& problem, const Workspace& work
   throw std::logic_error("no kernel takes this weight format");
 }
 
+// Calls use(the Mega MoE kernel's traits, its heuristics).
+template <typename Use>
+auto with_mega(const Launcher& on, const Problem& problem, Use use) {
+  const auto as = [&](auto mega, auto prefill) {
+    const KernelPair kernels = KernelPair::of<decltype(mega), decltype(prefill)>();
+    return use(mega, Heuristics(problem, kernels, on.gpu()));
+  };
+  const auto of_type = [&](auto type) {
+    using T = decltype(type);
+    if (problem.gemms[0].weights.w4a8) return as(Mega<DecodeFp8Sm90<T>>(), PrefillFp8Sm90<T>());
+    return on.gpu().hopper ? as(Mega<DecodeNvfp4Sm90<T>>(), PrefillNvfp4Sm90<T>())
+                           : as(Mega<DecodeNvfp4Sm80<T>>(), PrefillNvfp4Sm80<T>());
+  };
+  return problem.dtype == DType::kBFloat16 ? of_type(bf16()) : of_type(f16());
+}
+
 }  // namespace
+
+bool suits_mega(const Launcher& on, const Problem& problem, bool decode) {
+  return with_mega(on, problem, [&](auto, const Heuristics& heuristics) {
+    const Schedule schedule = decode ? Schedule::kDecode : heuristics.choose();
+    return heuristics.fits_decode() && forced_schedule().value_or(schedule) == Schedule::kDecode;
+  });
+}
+
+void launch_mega(const Launcher& on, const Problem& problem, const Workspace& workspace,
+                 const Round& round) {
+  with_mega(on, problem, [&](auto traits, const Heuristics& heuristics) {
+    KernelParams p{heuristics.mega_config(round.tokens), workspace, problem};
+    p.problem.routing.tokens = round.tokens;  // on the device, only the finalize reads it
+    print_if_asked("mega", p.config);
+    launch_decode<decltype(traits)>(on, p,
+                                    MegaParams::of(round, problem.routing.routes.shared > 0,
+                                                   p.config.costs, on.gpu().multiprocessors));
+  });
+}
 
 void launch(const Launcher& on, const Problem& problem, const Workspace& workspace) {
   problem.dtype == DType::kBFloat16 ? launch_as<bf16>(on, problem, workspace)

@@ -1,6 +1,7 @@
 // The way into the GEMM core.
 #pragma once
 
+#include "cuda/comm/round.h"
 #include "cuda/kernels/workspace.h"
 #include "cuda/runtime/launcher.cuh"
 #include "ops/block.h"
@@ -10,8 +11,17 @@ namespace moe::cuda {
 // Runs a problem on whichever kernels suit it and the GPU.
 void launch(const Launcher& on, const Problem& problem, const Workspace& workspace);
 
-// W4A8: fills the first GEMM's input from the caller's. Refuses a GPU that has no FP8 kernels.
+// Throws unless W4A8 can run here, on rows of `k`.
+void require_fp8_kernels(const Gpu& gpu, int k);
+
+// W4A8: fills the first GEMM's input from `x`, unless that is null. It must precede launch() even
+// then, as those kernels count on it to have waited for earlier work.
 void round_inputs_to_fp8(const Launcher& on, const Problem& problem, const void* x);
+
+// The Mega MoE kernel, for NVFP4 weights. The problem has as many tokens as the inbox has rows.
+bool suits_mega(const Launcher& on, const Problem& problem, bool decode);
+void launch_mega(const Launcher& on, const Problem& problem, const Workspace& workspace,
+                 const Round& round);
 
 // Runs a block of up to four tokens in one launch, if it can. `problem` is its routed experts, on
 // its input as it is, and with no ids or weights yet.

@@ -1,6 +1,7 @@
 // What the kernels are given, and the launchers that instances/ compiles.
 #pragma once
 
+#include "cuda/comm/mega.h"
 #include "cuda/kernels/config.h"
 #include "cuda/kernels/gemv/mailbox.cuh"
 #include "cuda/kernels/variants.h"
@@ -20,6 +21,10 @@ struct KernelParams {
     return config.device_chooses && uniform(__ldcg(&workspace.plan->token_tiles)) == 0;
   }
 };
+
+struct NotMega {};
+template <typename Traits>
+using MegaParamsOf = std::conditional_t<Traits::kMega, MegaParams, NotMega>;
 
 // The rest of a block, for the GEMV kernel. All these weights have the input's type, and the shared
 // experts are gated SiLU ones.
@@ -54,7 +59,8 @@ struct WeightDescriptors {
 template <typename T, int kRouted>
 void launch_gemv(const Launcher& on, const GemvParams& p);
 template <typename Traits>
-void launch_decode(const Launcher& on, const KernelParams& p);
+void launch_decode(const Launcher& on, const KernelParams& p,
+                   const MegaParamsOf<Traits>& mega = {});
 template <typename Traits>
 void launch_prefill(const Launcher& on, const KernelParams& p);
 template <typename Traits>

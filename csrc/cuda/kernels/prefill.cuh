@@ -155,7 +155,7 @@ template <typename Traits>
 void launch_prefill(const Launcher& on, const KernelParams& p) {
   using SharedStorage = typename PrefillBlock<Traits>::SharedStorage;
   static_assert(offsetof(SharedStorage, pipeline.stages) <=
-                kPrefillFixedBytes + KernelShape::of<Traits>().scale_bytes);
+                kPrefillFixedBytes + KernelShape::of<Traits>().table_bytes);
   constexpr auto kernel = prefill_kernel<Traits>;
   on.allow_all_shared_memory<kernel>();
   const Problem& problem = p.problem;

@@ -23,12 +23,16 @@ struct Problem {
   Gemm gemms[kMaxGemms];  // their weights have one format
   bool batch_invariant;   // the order of a sum must not depend on the other rows
   Overlap overlap;
+  int other_ranks;  // which are known to hold their share of the routes' experts
 
   bool is_plain() const { return gemms[0].plain && gemms[num_gemms - 1].plain; }
 
-  // What the host must expect: all ids local, and all groups full. Shared experts are left out.
+  // What the host must expect: all ids local that may be, and all groups full. Shared experts are
+  // left out.
   Load expected_load() const {
-    const int rows = routing.tokens ? routing.tokens * routing.routes.top_k : groups.total_rows();
+    const int rows = routing.tokens
+                         ? ceil_div(routing.tokens * routing.routes.top_k, 1 + other_ranks)
+                         : groups.total_rows();
     return {rows, min(rows, routing.tokens ? routing.routes.routed : groups.size)};
   }
 

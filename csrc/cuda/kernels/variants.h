@@ -54,6 +54,12 @@ struct PrefillFp8Sm90 : KernelTraits<fp8, T, Fp8Format, Mainloop::kWgmmaPingPong
   static constexpr int kCosts[] = {70, 52, 4};
 };
 
+// ---- A decode kernel of either precision that also dispatches and combines, over peer memory.
+template <typename Decode>
+struct Mega : Decode {
+  static constexpr bool kMega = true, kRoutedOnly = true;
+};
+
 // ---- 16-bit weights. A tile is 3.6 times as large, so a stage has fewer. L2 sets the least cost.
 template <typename T>
 struct DecodeFloat16Sm90 : KernelTraits<T, T, Float16Format, Mainloop::kWgmma, BlockShape<2, 1, 32, 8>> {
@@ -105,7 +111,8 @@ struct KernelShape {
   int consumers, warps;
   int stage_bytes, stage_weight_bytes, weight_tile_bytes;
   StageCosts costs;
-  int max_stages, scale_bytes;  // the latter in shared memory, before the stages
+  int max_stages, table_bytes;  // the latter in shared memory, before the stages
+  bool mega;
 
   template <typename Traits>
   static constexpr KernelShape of() {
@@ -117,7 +124,10 @@ struct KernelShape {
             {Traits::kTileTokens, Traits::kTokenStep, Traits::kCosts[0], Traits::kCosts[1],
              Traits::kCosts[2]},
             Traits::kFp8 ? kMaxFp8Stages : kMaxStages,
-            Traits::kFp8 ? round_up<int>(sizeof(typename Traits::Fp8Scales), 1024) : 0};
+            round_up<int>(Traits::kFp8 * sizeof(typename Traits::Fp8Scales) +
+                              Traits::kMega * sizeof(typename Traits::Products),
+                          1024),
+            Traits::kMega};
   }
 };
 

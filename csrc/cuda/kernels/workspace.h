@@ -26,7 +26,7 @@ struct Workspace {
   int* slot_of_route;  // -1 if the expert is not here
 
   // Enough for either kernel on any GPU, and for this problem with fewer tokens.
-  static Workspace of(const Problem& problem, Arena& arena) {
+  static Workspace of(const Problem& problem, Arena& arena, int first_gemm_phases = 1) {
     const int64_t slots = problem.max_slots();
     const size_t tiles = slots / kMinPrefillTileTokens + problem.groups.size;
     Workspace w{};
@@ -35,8 +35,8 @@ struct Workspace {
     w.counters = arena.take<int>(tiles);
     w.partial_tokens = min<int64_t>(slots, kMaxDecodeTileTokens);
     for (int g = 0; g < problem.num_gemms; ++g)
-      w.partials[g] =
-          arena.take<float>(kMaxMultiprocessors * w.partial_tokens * kMaxDecodeConsumers * kTileN);
+      w.partials[g] = arena.take<float>((g ? 1 : first_gemm_phases) * kMaxMultiprocessors *
+                                        w.partial_tokens * kMaxDecodeConsumers * kTileN);
     if (problem.routing.tokens)
       w.row_of_slot = arena.take<int>(slots), w.slot_of_route = arena.take<int>(slots);
     return w;

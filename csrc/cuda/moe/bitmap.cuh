@@ -19,14 +19,8 @@ class RoutingBitmap {
   // Also counts each expert's bits. Each turn loads the next one's ids.
   template <int kThreads>
   MOE_DEVICE void build(ThreadGroup<kThreads> threads, int* counts) const {
-    const int words = routing_.routes.experts() * pitch();
     Route route = load(threadIdx.x);
-#pragma unroll 1
-    for (int at = 0; at < words; at += kThreads)
-      if (at + threadIdx.x < words) words_[at + threadIdx.x] = 0;
-#pragma unroll
-    for (int i = 0; i < ThreadGroup<kThreads>::kExpertsPerThread; ++i)
-      if (const int e = i * kThreads + threadIdx.x; e < kMaxGroups) counts[e] = 0;
+    clear(threads, counts);
     threads.sync();
 #pragma unroll 1
     for (int first = uniform(threadIdx.x); first < routes(); first += kThreads) {
@@ -34,6 +28,24 @@ class RoutingBitmap {
       set(route, counts), route = next;
     }
     threads.sync();
+  }
+
+  // The two parts of build(), for routes that come from elsewhere. The threads sync after each.
+  template <int kThreads>
+  MOE_DEVICE void clear(ThreadGroup<kThreads>, int* counts) const {
+    const int words = routing_.routes.experts() * pitch();
+#pragma unroll 1
+    for (int at = 0; at < words; at += kThreads)
+      if (at + threadIdx.x < words) words_[at + threadIdx.x] = 0;
+#pragma unroll
+    for (int i = 0; i < ThreadGroup<kThreads>::kExpertsPerThread; ++i)
+      if (const int e = i * kThreads + threadIdx.x; e < kMaxGroups) counts[e] = 0;
+  }
+
+  MOE_DEVICE void set(bool real, int expert, int row, int* counts) const {
+    const uint32_t bit = 1u << row % 32u;
+    const uint32_t before = ptx::or_shared_if(real, words_ + expert * pitch() + row / 32u, bit);
+    ptx::increment_shared_if(real && !(before & bit), counts + expert);
   }
 
   // How many of an expert's rows come before `row`.
@@ -78,10 +90,7 @@ class RoutingBitmap {
   MOE_DEVICE void set(const Route& route, int* counts) const {
     const int expert = route.id.expert(routing_.routes, route.choice),
               row = routing_.row(route.token, route.choice);
-    const bool real = route.token < routing_.tokens && expert >= 0;
-    const uint32_t bit = 1u << row % 32u;
-    const uint32_t before = ptx::or_shared_if(real, words_ + expert * pitch() + row / 32u, bit);
-    ptx::increment_shared_if(real && !(before & bit), counts + expert);
+    set(route.token < routing_.tokens && expert >= 0, expert, row, counts);
   }
 
   const Routing& routing_;

@@ -62,18 +62,19 @@ void fused_moe(const MoeParams& p, void* memory, Stream stream) {
   Problem problem = problem_of(p, chunk, arena);
   const Workspace workspace = Workspace::of(problem, arena);
   Routing& routing = problem.routing;
+  Gemm& up = problem.gemms[0];
   for (; routing.first_token < p.tokens; routing.first_token += chunk) {
     routing.tokens = min<int64_t>(chunk, p.tokens - routing.first_token);
+    if (p.x_scales || !prepares_inputs(p))
+      up.in = static_cast<const char*>(p.x) + routing.first_token * up.in_pitch;
+    if (p.x_scales) up.fp8_scales = const_cast<float*>(p.x_scales) + routing.first_token;
     if (p.down.w4a8)
-      round_inputs_to_fp8(on, problem, p.x);
+      round_inputs_to_fp8(on, problem, p.x_scales ? nullptr : p.x);
     else if (prepares_inputs(p))
       on.launch(
           p.dtype == DType::kBFloat16 ? prepare_routes_kernel<bf16> : prepare_routes_kernel<f16>,
           dim3(routing.row(routing.tokens, 0), ceil_div(p.hidden(), kThreads * kBlockSize)),
           kThreads, p, routing, prepared_rows(problem));
-    else
-      problem.gemms[0].in =
-          static_cast<const char*>(p.x) + routing.first_token * problem.gemms[0].in_pitch;
     launch(on, problem, workspace);
   }
 }

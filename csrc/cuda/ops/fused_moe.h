@@ -48,12 +48,14 @@ inline Problem problem_of(const MoeParams& p, int tokens, Arena& arena) {
   void* const products = arena.take<char>(routes * pitch + overflow_offset);
   const Groups groups{Groups::kContiguous, nullptr, false, p.routes.experts(), routes};
   Problem problem = mlp_problem(p, groups, routes, p.dtype, p.x, products, arena);
-  if (p.down.w4a8)
+  if (p.x_scales)
+    problem.gemms[0].read_fp8_inputs(p.x, p.x_scales, arena);
+  else if (p.down.w4a8)
     problem.gemms[0].take_fp8_inputs(routing.row(tokens, 0), arena);
   else if (prepares_inputs(p))
     problem.gemms[0].in = arena.take<char>(routing.row(tokens, 0) * pitch);
   problem.routing = routing, problem.gemms[0].gathered = true;
-  problem.gemms[1].overflow_offset = overflow_offset;
+  problem.gemms[1].overflow_offset = overflow_offset, problem.other_ranks = p.other_ranks;
   return problem;
 }
 

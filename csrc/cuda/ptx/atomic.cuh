@@ -113,4 +113,18 @@ MOE_DEVICE int warp_add(int* counter, int amount) {
   return uniform(before);
 }
 
+// A release and an acquire, for all the lanes. Returns the count before.
+MOE_DEVICE int warp_add_ordered(int* counter, int amount) {
+  int before = 0;
+  __syncwarp();
+  asm volatile(
+      "{\n.reg .pred first;\nsetp.eq.s32 first, %2, 0;\n"
+      "@first atom.acq_rel.gpu.global.add.s32 %0, [%1], %3;\n}"
+      : "+r"(before)
+      : "l"(counter), "r"(lane_id()), "r"(amount)
+      : "memory");
+  __syncwarp();
+  return uniform(before);
+}
+
 }  // namespace moe::cuda::ptx

@@ -75,6 +75,19 @@ Gpu examine(int device) {
   return gpu;
 }
 
+// Simulated ranks each take a share of one GPU.
+Gpu with_forced_multiprocessors(Gpu gpu) {
+  const char* const setting = std::getenv("PADDLE_MOE_OPS_FORCE_MULTIPROCESSORS");
+  if (!setting || !*setting) return gpu;
+  char* end;
+  const long count = std::strtol(setting, &end, 10);
+  if (*end || count < 1 || count > gpu.multiprocessors)
+    throw std::runtime_error("PADDLE_MOE_OPS_FORCE_MULTIPROCESSORS must be 1 to " +
+                             std::to_string(gpu.multiprocessors) + ", but is " + setting);
+  gpu.multiprocessors = count;
+  return gpu;
+}
+
 const Gpu& gpu_of(int device) {
   static Gpu gpus[kMaxDevices];
   static std::atomic<bool> known[kMaxDevices];
@@ -113,7 +126,9 @@ DeviceScope::~DeviceScope() {
 }
 
 Launcher::Launcher(Stream stream)
-    : stream_(stream), gpu_(gpu_of(stream.device)), scope_(stream.device) {}
+    : stream_(stream),
+      gpu_(with_forced_multiprocessors(gpu_of(stream.device))),
+      scope_(stream.device) {}
 
 void copy(void* to, const void* from, size_t bytes, Stream stream) {
   const Launcher on(stream);

@@ -77,7 +77,7 @@ class Launcher {
   }
 
   Stream stream_;
-  const Gpu& gpu_;
+  Gpu gpu_;
   DeviceScope scope_;
 };
 

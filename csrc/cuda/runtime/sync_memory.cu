@@ -51,9 +51,9 @@ void* sync_memory(const Launcher& on, size_t bytes, const void* workspace) {
 
   static std::mutex mutex;
   static Pool pools[kMaxDevices];
-  static std::map<std::tuple<int, size_t, unsigned long long, const void*>, void*> owned;
+  static std::map<std::tuple<int, int, size_t, unsigned long long, const void*>, void*> owned;
   const std::lock_guard lock(mutex);
-  void*& memory = owned[{on.device(), bytes, stream_id, workspace}];
+  void*& memory = owned[{on.device(), on.gpu().multiprocessors, bytes, stream_id, workspace}];
   if (!memory) memory = pools[on.device()].take_zeros(bytes, on.stream(), captured);
   return memory;
 }

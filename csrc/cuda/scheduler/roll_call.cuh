@@ -43,9 +43,9 @@ class alignas(128) RollCall {
     }
   }
 
-  // Takes the next piece of a GEMM's orphans. Its range is negative if there is none.
-  MOE_DEVICE StreamKClaim adopt(int gemm, int orphans) {
-    const int index = orphans * kRangePieces - 1 - ptx::warp_add(adopted_ + gemm, orphans > 0);
+  // Takes the next piece of a phase's orphans. Its range is negative if there is none.
+  MOE_DEVICE StreamKClaim adopt(int phase, int orphans) {
+    const int index = orphans * kRangePieces - 1 - ptx::warp_add(adopted_ + phase, orphans > 0);
     return {index < 0 ? -1 : index / kRangePieces, index % kRangePieces, index % kRangePieces + 1};
   }
 
@@ -56,13 +56,22 @@ class alignas(128) RollCall {
       continue;
   }
 
+  // In place of finish(), and with no wait. The last block has acquired all the others' results.
+  MOE_DEVICE bool is_last_to_finish(int pieces) {
+    return pieces && ptx::warp_add_ordered(&finished_, pieces) + pieces == gridDim.x * kRangePieces;
+  }
+
+  // Numbers other work that must not be left to a block which may be absent.
+  MOE_DEVICE int claim_task() { return ptx::warp_add(&tasks_, 1); }
+
  private:
   static constexpr uint32_t kOrphan = 1 << 16;
 
   int arrivals_;
-  int prepared_;                       // ranges, plus kOrphan for each orphan that there is
-  int orphans_taken_;                  // to be prepared
-  int adopted_[kMaxGemms], finished_;  // pieces
+  int prepared_;                        // ranges, plus kOrphan for each orphan that there is
+  int orphans_taken_;                   // to be prepared
+  int adopted_[kMaxPhases], finished_;  // pieces
+  int tasks_;
 };
 
 }  // namespace moe::cuda

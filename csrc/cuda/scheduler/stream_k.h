@@ -35,6 +35,15 @@ class StreamKPartition {
   FastDivisor by_round_;
 };
 
+// What is laid on one line: a GEMM, or its part for a run of the experts.
+struct Phase {
+  int gemm, first_expert, end_expert;
+  const StreamKPartition& partition;
+  int first_buffer;  // of the GEMM's fix-up buffers, of which each range has one
+};
+
+constexpr int kMaxPhases = kMaxGemms + 1;
+
 // Several blocks can share a range, as equal pieces. They cut no pass: a range's part of a pass
 // belongs to the piece in which it begins.
 constexpr int kRangePieces = 8;

@@ -1,5 +1,6 @@
 #include "cuda/kernels/decode.cuh"
 
 namespace moe::cuda {
-template void launch_decode<DecodeNvfp4Sm90<bf16>>(const Launcher&, const KernelParams&);
+template void launch_decode<DecodeNvfp4Sm90<bf16>>(const Launcher&, const KernelParams&,
+                                                   const NotMega&);
 }  // namespace moe::cuda

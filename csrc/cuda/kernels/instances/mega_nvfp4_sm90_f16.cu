@@ -1,0 +1,6 @@
+#include "cuda/kernels/decode.cuh"
+
+namespace moe::cuda {
+template void launch_decode<Mega<DecodeNvfp4Sm90<f16>>>(const Launcher&, const KernelParams&,
+                                                        const MegaParams&);
+}  // namespace moe::cuda
