@@ -127,7 +127,7 @@ class Cell:
     def peer_memory(self) -> tuple[Tensors, object]:
         call = {"layer": 0, "capacity": self.tokens, "decode": self.decode, **self.options}
         return self.ranks.each(
-            lambda r: peer_moe(self.ranks.memories[r], *self.operands[r], **call)
+            lambda r: peer_moe(self.ranks.memories[r], *self.operands[r], **call)[0]
         ), None
 
     def stages(self) -> tuple[Tensors, object]:
@@ -205,7 +205,7 @@ def main() -> int:
                 f"{row['stages']:>11.1f}{row['peer memory']:>13.1f}{mark}",
                 flush=True,
             )
-    args.output.write_text(json.dumps(rows, indent=1))
+            args.output.write_text(json.dumps(rows, indent=1))
     for above, below in (("peer memory", "one GPU"), ("stages", "peer memory")):
         ratio = statistics.geometric_mean(row[above] / row[below] for row in rows)
         print(f"{above} over {below}: {ratio:.3f}x")

@@ -16,11 +16,12 @@ struct PeerCall {
   PeerMemory* memory;
   uint32_t layer;
   int all_experts;
-  int64_t capacity;
+  int64_t capacity;  // or 0, to do no more than check the operands
   bool decode, weigh_inputs, batch_invariant;
 };
 
 std::vector<Tensor> run(Call& call, PeerMoeParams& p, const Tensor& x, const PeerCall& terms) {
+  if (terms.capacity == 0) return {};
   require(p.tokens <= terms.capacity, "x has more tokens than the capacity");
   Tensor out = call.output(x.shape(), x.dtype());
   p.out = data_of(out), p.batch_invariant = terms.batch_invariant;

@@ -28,7 +28,7 @@ from paddle_moe_ops.distributed.agreement import CHECK_RANKS, Terms, is_capturin
 from paddle_moe_ops.distributed.collectives import all_to_all
 from paddle_moe_ops.distributed.dispatcher import Dispatcher, Experts, down_of, sizes_of
 from paddle_moe_ops.distributed.peer_memory import PeerAgreement, peer_memory_of
-from paddle_moe_ops.distributed.peer_moe import peer_moe
+from paddle_moe_ops.distributed.peer_moe import peer_moe, widths_of
 from paddle_moe_ops.distributed.rank_context import RankContext
 from paddle_moe_ops.functional._arguments import (
     as_int,
@@ -115,7 +115,10 @@ class ExpertParallel(RankContext):
             return self._over_peer_memory(x, experts, topk_ids, topk_weights, _PREFILL, options)
         try:
             dispatcher = self._dispatcher(x, experts, topk_ids, topk_weights, options)
-            _require_routes(x, topk_ids, topk_weights)
+            # `dispatch` checks these too, but too late to tell the other ranks.
+            routes = [*x.shape[:-1], topk_ids.shape[-1]]
+            require_like("topk_ids", topk_ids, ("int32", "int64"), routes)
+            require_like("topk_weights", topk_weights, ("float32", "bfloat16", "float16"), routes)
             terms = self._call(None, x, topk_ids, options).terms()
         except (TypeError, ValueError) as error:
             self._tell_the_others(experts, partial(self._agreement.refuse, error))
@@ -182,23 +185,28 @@ class ExpertParallel(RankContext):
         options: dict[str, Any],
     ) -> Tensor:
         decode, beside = capacity is not _PREFILL, self._memory.beside
+        layer: dict[str, Any] = {"layer": self._layer, "num_experts": self.num_experts}
+        operands = self._memory, x, experts, topk_ids, topk_weights
+        run = partial(peer_moe, *operands, decode=decode, **layer, **options)
+        # In decode the kernels compare the ranks' calls, but cannot say how they differ.
+        gathers = not decode or (os.environ.get(CHECK_RANKS) == "1" and not is_capturing(beside))
         with self._refusing(experts):
             most = _as_capacity(capacity) if decode else None
             self._require_operands(x, experts, options)
-            _require_routes(x, topk_ids, topk_weights)
             _require_room(x, most or math.inf)
+            if gathers:
+                run(capacity=0)
             if not decode and is_capturing(beside):
                 raise ValueError("prefill waits for the device, and so cannot be captured")
-        # In decode the kernels compare the ranks' calls, but cannot say how they differ.
-        if most is None or (os.environ.get(CHECK_RANKS) == "1" and not is_capturing(beside)):
-            terms = {**self._call(most, x, topk_ids, options).terms(), "layer": self._layer}
+        if gathers:
+            terms = {
+                **self._call(most, x, topk_ids, options).terms(),
+                **layer,
+                **widths_of(experts),
+            }
             tokens = self._peers.most_tokens(terms, math.prod(x.shape[:-1]))
-            most = most or max(tokens, 1)
-        layer = {"layer": self._layer, "num_experts": self.num_experts, "decode": decode}
         with self._refusing(experts):
-            out = peer_moe(
-                self._memory, x, experts, topk_ids, topk_weights, capacity=most, **layer, **options
-            )
+            (out,) = run(capacity=most or max(tokens, 1))
         refuse_gradient("ExpertParallel", [out], [x, topk_weights, options.get("shared_weights")])
         return out
 
@@ -272,11 +280,3 @@ def _require_room(x: Tensor, capacity: float) -> None:
             f"x has {tokens} tokens, but the decode capacity is {capacity}: "
             "raise it on every rank, or use prefill"
         )
-
-
-def _require_routes(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
-    """The operators check these too, but too late to tell the other ranks."""
-    require_tensor("topk_ids", topk_ids)
-    routes = [*x.shape[:-1], *topk_ids.shape[-1:]]
-    require_like("topk_ids", topk_ids, ("int32", "int64"), routes)
-    require_like("topk_weights", topk_weights, ("float32", "bfloat16", "float16"), routes)

@@ -99,9 +99,11 @@ def close_peer_memory(group: Group) -> None:
 
 def _close(memory: PeerMemory | None, agreement: Agreement) -> None:
     """No rank may free its buffer while another has it mapped."""
-    if memory:
-        memory.native.unmap()
-    agreement.describe({})
+    try:
+        if memory:
+            memory.native.unmap()
+    finally:
+        agreement.describe({})
     if memory:
         memory.native.free()
 
@@ -114,7 +116,7 @@ def _set_up(group: Group) -> PeerMemory:
         """Each rank takes the step. If one fails, all raise."""
         try:
             terms = step() or {}
-        except (ValueError, RuntimeError) as error:
+        except Exception as error:  # whatever it is, the others wait for this rank
             terms = agreement.refusal(error)
         each = agreement.describe(terms)
         for rank, terms in enumerate(each):

@@ -3,7 +3,7 @@
 from paddle import Tensor
 
 from paddle_moe_ops import _native
-from paddle_moe_ops.distributed.dispatcher import Experts
+from paddle_moe_ops.distributed.dispatcher import Experts, down_of
 from paddle_moe_ops.distributed.peer_memory import PeerMemory
 from paddle_moe_ops.functional._inplace import clone
 from paddle_moe_ops.functional.unquantized import FloatExperts
@@ -24,16 +24,26 @@ def peer_moe(
     shared_weights: Tensor | None = None,
     weigh_inputs: bool = False,
     batch_invariant: bool = False,
-) -> Tensor:
-    """`capacity` is the most tokens that any rank brings. csrc/ops/peer_moe.h has the rest."""
+) -> list[Tensor]:
+    """Returns the result alone. A `capacity` of 0 only checks the arguments, and returns nothing.
+
+    csrc/ops/peer_moe.h describes what the ranks must agree on.
+    """
     flags = decode, bool(weigh_inputs), bool(batch_invariant)
     terms = _native.PeerCall(memory.native, layer, num_experts, capacity, *flags)
     tensors = [_dense("x", x), _dense("topk_ids", topk_ids), _dense("topk_weights", topk_weights)]
     tensors.append(None if shared_weights is None else _dense("shared_weights", shared_weights))
     if isinstance(experts, FloatExperts):
         floats = *experts.weights, *experts.biases, experts.activation, experts.limit or 0.0
-        return _native.call("peer_float_moe", {}, terms, *tensors, *floats)[0]
-    return _native.call("peer_moe", {}, terms, *tensors, *experts._operands(precision))[0]
+        return _native.call("peer_float_moe", {}, terms, *tensors, *floats)
+    return _native.call("peer_moe", {}, terms, *tensors, *experts._operands(precision))
+
+
+def widths_of(experts: Experts) -> dict[str, int]:
+    """More that the ranks must agree on, since it decides the kernel."""
+    if isinstance(experts, FloatExperts):
+        return {"intermediate_size": down_of(experts).shape[-1], "num_shared": 0}
+    return {"intermediate_size": experts.intermediate_size, "num_shared": experts.num_shared}
 
 
 def _dense(name: str, tensor: Tensor) -> Tensor:

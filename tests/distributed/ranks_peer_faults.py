@@ -49,7 +49,7 @@ def run_rank(fault):
         else:
             with pytest.raises((OSError, RuntimeError)):
                 replay()
-        cause = silent if fault == "killed" else "refused its arguments or made another call"
+        cause = silent if fault == "killed" else "did not make the call that this rank made"
         with pytest.raises(RuntimeError, match=cause):
             parallel.decode(x, own, *routing, capacity=8)
         print("stopped as expected", flush=True)

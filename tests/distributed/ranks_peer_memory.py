@@ -92,7 +92,7 @@ def check_options(group):
         dtype = ["bfloat16", "float16"][index % 2]
         batch = layer.batch(group.rank, "stray ids", tokens, 5, dtype)
         _, ids, weights = batch.tensors(dtype)
-        x = tensor(batch.x.T.copy(), dtype).T
+        x = tensor(np.stack([batch.x, batch.x + 1], -1), dtype)[..., 0]
         for call in (parallel.prefill, partial(parallel.decode, capacity=40)):
             run = partial(call, x, own, ids, weights, precision=precision)
             layer.check(run(shared_weights=tensor(gates)), batch, dtype, precision, gates)
@@ -132,17 +132,18 @@ def check_disagreements(group):
     layer, last = Layer(group.nranks, 19), group.nranks - 1
     own, first, second = layer.packed(group.rank), parallel_of(group), parallel_of(group)
 
-    def call(parallel=first, capacity=None, dtype="bfloat16", tokens=5):
+    def call(parallel=first, capacity=None, dtype="bfloat16", tokens=5, **options):
         batch = layer.batch(group.rank, "random", tokens, 4, dtype)
         x, *routing = batch.tensors(dtype)
         run = partial(parallel.decode, capacity=capacity) if capacity else parallel.prefill
-        layer.check(run(x, own, *routing), batch, dtype)
+        layer.check(run(x, own, *routing, **options), batch, dtype)
 
     def fails(message, usual, **odd):
         with pytest.raises(ValueError, match=message):
             call(**usual | (odd if group.rank == last else {}))
 
     fails(f"rank 0 has bfloat16 and rank {last} has float16", {}, dtype="float16")
+    fails("shared_weights needs shared experts", {}, shared_weights=tensor(np.ones(5, "f")))
     fails("must agree on layer", {}, parallel=second)
     fails("x has 9 tokens, but the decode capacity is 8", {}, capacity=8, tokens=9)
     with mock.patch.dict(os.environ, PADDLE_MOE_OPS_CHECK_RANKS="1"):

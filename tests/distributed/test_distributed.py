@@ -29,11 +29,11 @@ def test_peer_memory(tmp_path, ranks):
 @pytest.mark.skipif(paddle.__version__ < "3" or GPU is None, reason="needs Paddle 3 and a GPU")
 @pytest.mark.parametrize(
     ("ranks", "fault", "cause"),
-    [(2, "refuses", "refused its arguments"), (2, "killed", "did not"), (8, "killed", "did not")],
+    [(2, "refuses", "make the call"), (2, "killed", "answer"), (8, "killed", "answer")],
 )
 def test_a_rank_that_fails_the_others_is_named(tmp_path, monkeypatch, ranks, fault, cause):
     monkeypatch.setenv("NVFP4_TEST_FAULT", fault)
     launch(Path(__file__).with_name("ranks_peer_faults.py"), ranks, tmp_path)
     for rank in range(ranks - 1):
-        line = f"rank {rank} of ep_group has stopped, because rank {ranks - 1} {cause}"
+        line = f"rank {rank} of ep_group has stopped, because rank {ranks - 1} did not {cause}"
         assert f"paddle_moe_ops: {line}" in (tmp_path / f"workerlog.{rank}").read_text()

@@ -54,7 +54,7 @@ struct PeerMemory::State {
   HostPages* pages = new HostPages;  // left alone at exit, as a kernel may still report
   std::optional<Watchdog> watchdog;
   std::vector<void*> opened;
-  bool closed = false;
+  bool closed = false, launching = false;
   cudaEvent_t last_call = nullptr;
   void* last_stream = nullptr;
   int gathered_words = 0;
@@ -91,8 +91,11 @@ std::string PeerMemory::handle() const {
 
 std::string PeerMemory::gpu() const {
   const Gpu gpu = Launcher({nullptr, state_->device}).gpu();
-  return std::to_string(gpu.multiprocessors) + " multiprocessors with " +
-         std::to_string(gpu.shared_bytes >> 10) + " KiB and " + (gpu.hopper ? "wgmma" : "mma.sync");
+  std::ostringstream text;
+  text << gpu.multiprocessors << (gpu.hopper ? " wgmma" : " mma.sync") << " multiprocessors of "
+       << (gpu.shared_bytes >> 10) << " KiB, " << gpu.bytes_per_clock << " bytes a clock and "
+       << gpu.n8_clocks << " clocks an MMA";
+  return text.str();
 }
 
 void PeerMemory::map(int rank, const std::string& handle) {
@@ -133,13 +136,14 @@ void PeerMemory::start_gather(const std::vector<int32_t>& given, Stream stream) 
   const Launcher on(stream);
   Words words{state_->gathered_words = given.size()};
   std::copy(given.begin(), given.end(), words.of);
-  on.launch(gather_kernel, 1, kWarpSize, begin(stream), words);
+  begin(stream);
+  on.launch(gather_kernel, 1, kWarpSize, peers(), words);
   end(stream);
 }
 
 std::vector<int32_t> PeerMemory::await_gather() {
   const cudaError_t error = cudaEventSynchronize(state_->last_call);
-  if (const std::string cause = fault(); !cause.empty()) throw std::runtime_error(cause);
+  throw_if_failed();
   check(error);
   std::vector<int32_t> all;
   for (int rank = 0; rank < state_->peers.ranks; ++rank) {
@@ -149,27 +153,32 @@ std::vector<int32_t> PeerMemory::await_gather() {
   return all;
 }
 
-const Peers& PeerMemory::begin(Stream stream) {
+const Peers& PeerMemory::peers() const { return state_->peers; }
+
+void PeerMemory::begin(Stream stream) {
   if (state_->closed) throw std::runtime_error("the peer memory of ep_group has been closed");
-  if (const std::string cause = fault(); !cause.empty()) throw std::runtime_error(cause);
+  throw_if_failed();
+  if (state_->launching)
+    throw std::runtime_error("an earlier call over the peer memory of ep_group failed half way");
   if (stream.device != state_->device)
     throw std::runtime_error("the peer memory of ep_group is on GPU " +
                              std::to_string(state_->device) + ", but the experts are on GPU " +
                              std::to_string(stream.device));
   if (stream.handle != state_->last_stream && !is_capturing(stream))
     check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream.handle), state_->last_call));
-  return state_->peers;
+  state_->launching = true;
 }
 
 void PeerMemory::end(Stream stream) {
+  state_->launching = false;
   if (is_capturing(stream)) return;
   check(cudaEventRecord(state_->last_call, static_cast<cudaStream_t>(stream.handle)));
   state_->last_stream = stream.handle;
 }
 
-std::string PeerMemory::fault() const {
-  const Fault fault = state_->pages ? fault_of(state_->peers) : Fault{};
-  return fault.cause ? describe(fault, state_->peers) : "";
+void PeerMemory::throw_if_failed() const {
+  if (const Fault fault = fault_of(peers()); fault.cause)
+    throw std::runtime_error(describe(fault, peers()));
 }
 
 }  // namespace moe::cuda

@@ -31,15 +31,16 @@ class MOE_EXPORT PeerMemory {
   void start_gather(const std::vector<int32_t>& words, Stream stream);
   std::vector<int32_t> await_gather();  // [ranks, words]
 
-  // Launches go between these two. begin() throws if a round has failed. It puts the stream behind
-  // the last eager call, whatever stream that had.
-  const Peers& begin(Stream stream);
+  const Peers& peers() const;
+
+  // A call's launches go between these two. begin() throws if an earlier call has failed, or never
+  // came to its end(). It puts the stream behind the last eager call, whatever stream that had.
+  void begin(Stream stream);
   void end(Stream stream);
 
-  // Why a round has failed, or nothing.
-  std::string fault() const;
-
  private:
+  void throw_if_failed() const;
+
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -26,9 +26,9 @@ inline std::string describe(Fault fault, const Peers& peers) {
         << " did not answer within " << peers.timeout_ns / 1e9
         << " s: it has died, or has not made this call. PADDLE_MOE_OPS_PEER_TIMEOUT sets the limit";
   else
-    text << " refused its arguments or made another call. The ranks must agree on the layer, "
-            "phase, capacity, dtype, top-k and options: PADDLE_MOE_OPS_CHECK_RANKS=1 shows which "
-            "differs";
+    text << " did not make the call that this rank made. One of them has refused its arguments, or "
+            "they differ in layer, phase, capacity, dtype, sizes or options: "
+            "PADDLE_MOE_OPS_CHECK_RANKS=1 shows which";
   return text.str();
 }
 

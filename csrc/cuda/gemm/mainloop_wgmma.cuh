@@ -53,7 +53,7 @@ MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, co
     const auto& tile = stage.weights[consumer][0];
     kOneSlice ? void(slices[0] = reader.read(tile, 0)) : reader.read(tile, slices);
     if constexpr (Traits::kFp8)
-      if (hook.inspect(slices)) hook.begin(at, slices);
+      if (hook.inspect(slices)) hook.begin(at, slices), pin(sums);
     Fragments<uint32_t> a[2];
     reader.convert(slices[0], a[0]);
     issue_wgmmas<Traits>(a[0], stage, 0, sums);

@@ -53,9 +53,12 @@ class Rounds {
   size_t workspace_bytes() const {
     Arena arena;
     if (one_launch_) return mega_workspace(mega_problem(p_, arena), arena), arena.bytes();
-    const MoeParams shared = of_shared_experts(slice(p_, 0, round_.capacity));
-    return max(fused_moe_workspace_bytes(of_inbox()),
-               has_shared_work(shared) ? fused_moe_workspace_bytes(shared) : 0);
+    size_t bytes = fused_moe_workspace_bytes(of_inbox());
+    // Fewer tokens may need more, if they go through in fewer chunks.
+    for (int64_t first = 0; p_.routes.shared && first < p_.tokens; first += round_.capacity)
+      bytes = max(bytes,
+                  fused_moe_workspace_bytes(of_shared_experts(slice(p_, first, round_.capacity))));
+    return bytes;
   }
 
   void run(void* workspace) {
@@ -146,15 +149,15 @@ class Rounds {
     own.routes.expert_map = static_cast<const int32_t*>(own.routes.ids), own.routes.mapped_ids = 0;
     return own;
   }
-  static bool has_shared_work(const MoeParams& own) { return own.routes.shared && own.tokens; }
 
   template <typename T>
   void launch_chain(const MoeParams& own, void* workspace) const {
     const Stream stream{on_.stream(), on_.device()};
+    const bool has_shared = own.routes.shared && own.tokens;
     const auto meet = [&](int steps) { on_.launch(meet_kernel, 1, kWarpSize, round_, steps); };
     on_.launch(round_.fp8 ? send_kernel<T, true> : send_kernel<T, false>,
                ceil_div(round_.capacity, kChainWarps), kChainThreads, round_);
-    if (has_shared_work(own)) {  // while slower ranks catch up
+    if (has_shared) {  // while slower ranks catch up
       meet(kAnnounce);
       fused_moe(of_shared_experts(own), workspace, stream);
       meet(kAwaitAnnouncements);
@@ -166,7 +169,7 @@ class Rounds {
     if (own.tokens)
       on_.launch(combine_kernel<T>,
                  dim3(ceil_div(own.tokens, kChainWarps), ceil_div(own.hidden(), kCombineColumns)),
-                 kChainThreads, round_, own.out, has_shared_work(own));
+                 kChainThreads, round_, own.out, has_shared);
   }
 
   const PeerMoeParams& p_;
@@ -180,10 +183,11 @@ class Rounds {
 void peer_moe(const PeerMoeParams& p, PeerMemory& memory,
               const std::function<void*(size_t)>& allocate, Stream stream) {
   const Launcher on(stream);
-  // A call that throws must have launched nothing, or the others would take it for half a round.
   if (p.down.w4a8) require_fp8_kernels(on.gpu(), max(p.hidden(), p.intermediate()));
-  Rounds rounds(p, memory.begin(stream), on);
-  rounds.run(allocate(rounds.workspace_bytes()));
+  Rounds rounds(p, memory.peers(), on);
+  void* const workspace = allocate(rounds.workspace_bytes());
+  memory.begin(stream);
+  rounds.run(workspace);
   memory.end(stream);
 }
 
