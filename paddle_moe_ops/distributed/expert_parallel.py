@@ -186,8 +186,10 @@ class ExpertParallel(RankContext):
     ) -> Tensor:
         decode, beside = capacity is not _PREFILL, self._memory.beside
         layer: dict[str, Any] = {"layer": self._layer, "num_experts": self.num_experts}
-        operands = self._memory, x, experts, topk_ids, topk_weights
-        run = partial(peer_moe, *operands, decode=decode, **layer, **options)
+        settings = {"decode": decode, **layer}
+        run = partial(
+            peer_moe, self._memory, x, experts, topk_ids, topk_weights, **settings, **options
+        )
         # In decode the kernels compare the ranks' calls, but cannot say how they differ.
         gathers = not decode or (os.environ.get(CHECK_RANKS) == "1" and not is_capturing(beside))
         with self._refusing(experts):
