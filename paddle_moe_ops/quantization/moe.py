@@ -7,9 +7,13 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops._integrations.fastdeploy import deep_ep, pulling_loader, routing
+from paddle_moe_ops._integrations.fastdeploy import deep_ep, peer_memory, pulling_loader, routing
 from paddle_moe_ops._integrations.fastdeploy.experts_loader import ExpertsLoader
-from paddle_moe_ops._integrations.fastdeploy.settings import require_servable, setting
+from paddle_moe_ops._integrations.fastdeploy.settings import (
+    require_servable,
+    setting,
+    takes_peer_memory,
+)
 from paddle_moe_ops._weights.submodules import Experts
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.quantization.method import Method, QuantConfig
@@ -24,26 +28,41 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
     Each `apply` method takes `x` `[T, H]`, where T may be 0, and a `gate` that gives its logits. It
     calls `topk_ids_hookfunc(topk_ids=...)` after routing, runs `fc1_latent_proj` before the experts
     and `fc2_latent_proj` after them, and adds `shared_experts(x)`.
+
+    Attributes:
+        transport: "deep_ep", "collectives" or "peer_memory" after `init_ep`, and None before.
     """
 
     def __init__(self, quant_config: QuantConfig) -> None:
         super().__init__(quant_config)
         self.ep_prefill_runner: Any = None
         self.ep_decoder_runner: Any = None
+        self.transport: str | None = None
+        self._takes_peer_memory = takes_peer_memory()
         self._parallel: ExpertParallel | None = None
+        self._capacity: int | None = None  # in decode, if FastDeploy's settings give it
 
     def init_ep(self, layer: Any) -> None:
-        """Use Paddle's collectives if the layer has an `ep_group`, and else FastDeploy's DeepEP."""
+        """Use Paddle's collectives if the layer has an `ep_group`, and else FastDeploy's DeepEP.
+
+        `PADDLE_MOE_OPS_SERVE_EP_TRANSPORT=peer_memory` replaces either. All ranks must then call
+        this together, for their layers in the same order.
+        """
         require_servable(layer, dense=False, from_floats=self.quant_config.quantize_on_load)
-        if getattr(layer, "ep_group", None) is None:
+        if getattr(layer, "ep_group", None) is not None:
+            transport = "peer_memory" if self._takes_peer_memory else "collectives"
+            self._parallel = ExpertParallel(layer.ep_group, layer.num_experts, transport=transport)
+            if layer.expert_id_offset != self._parallel.share[0]:
+                raise ValueError(
+                    f"expert_id_offset must be {self._parallel.share[0]} on this rank of ep_group, "
+                    f"but is {layer.expert_id_offset}"
+                )
+        elif self._takes_peer_memory and hasattr(layer, "fd_config"):
+            self._parallel = peer_memory.create_parallel(layer)
+            self._capacity = peer_memory.decode_capacity(layer)
+        else:
             self.ep_prefill_runner, self.ep_decoder_runner = deep_ep.create_runners(layer)
-            return
-        self._parallel = ExpertParallel(layer.ep_group, layer.num_experts)
-        if layer.expert_id_offset != self._parallel.share[0]:
-            raise ValueError(
-                f"expert_id_offset must be {self._parallel.share[0]} on this rank of ep_group, "
-                f"but is {layer.expert_id_offset}"
-            )
+        self.transport = "deep_ep" if self._parallel is None else self._parallel.transport
 
     def create_weights(
         self,
@@ -148,7 +167,8 @@ class NVFP4MoEMethod(Method[F.PackedExperts]):
         """Dispatch in buffers of a fixed size, with no host sync. All ranks call it together."""
         hooks = topk_ids_hookfunc, shared_experts, fc1_latent_proj, fc2_latent_proj
         if self._parallel is not None:
-            decode = partial(self._parallel.decode, capacity=layer.decode_capacity)
+            capacity = self._capacity or layer.decode_capacity
+            decode = partial(self._parallel.decode, capacity=capacity)
         else:
             decode = partial(deep_ep.decode, _ready(self.ep_decoder_runner))
         return self._run(decode, layer, x, gate, *hooks)

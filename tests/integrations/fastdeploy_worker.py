@@ -88,8 +88,9 @@ def configure(folder, flag=None, *, tp=1, ep=1, rank=0, **flags):
     model = config.ModelConfig(flags)
     parallel = config.ParallelConfig(flags)
     parallel.tp_group = SimpleNamespace(nranks=tp, world_size=tp, rank=rank % tp)
-    parallel.ep_group = SimpleNamespace(world_size=ep)
+    parallel.ep_group = SimpleNamespace(nranks=ep, world_size=ep, rank=rank % ep)
     experts = getattr(model, "num_local_experts", None) or model.moe_num_experts
+    experts = experts[0] if isinstance(experts, list) else experts  # those for text
     parallel.num_experts_per_rank = experts // ep if ep > 1 else None
     parallel.num_experts_start_offset = rank * parallel.num_experts_per_rank if ep > 1 else 0
     fleet.fleet._hcg = topology._HYBRID_PARALLEL_GROUP = SimpleNamespace(
@@ -103,8 +104,8 @@ def configure(folder, flag=None, *, tp=1, ep=1, rank=0, **flags):
         parallel_config=parallel,
         cache_config=config.CacheConfig({}),
         load_config=config.LoadConfig(flags),
-        scheduler_config=config.SchedulerConfig({}),
-        graph_opt_config=config.GraphOptimizationConfig({"use_cudagraph": False}),
+        scheduler_config=config.SchedulerConfig(flags),
+        graph_opt_config=config.GraphOptimizationConfig({"use_cudagraph": False} | flags),
         speculative_config=config.SpeculativeConfig({}),
         routing_replay_config=config.RoutingReplayConfig({}),
         eplb_config=config.EPLBConfig(flags),

@@ -31,6 +31,7 @@ from fastdeploy.model_executor.model_loader import default_loader_v1
 from files import WEIGHTS, all_tensors, altered, edit, expected_of, write_tensors
 from invariance import every_call_asks
 from layouts import as_transformers_5_holds_ernie_vl, relayout, rename
+from paddle.distributed.communication.group import Group
 from reference_fp8 import to_block_fp8
 from reference_quantizer import quantize, search
 from reference_w4a8 import PROMISE
@@ -47,8 +48,9 @@ from tensors import (
 from whole_models import BF16, YARN, experts_of, matrix_of, put_matrix, whole_model
 
 from paddle_moe_ops import functional as F
-from paddle_moe_ops._integrations.fastdeploy import wrappers
+from paddle_moe_ops._integrations.fastdeploy import peer_memory, wrappers
 from paddle_moe_ops.checkpoint import CheckpointError, quantize_checkpoint
+from paddle_moe_ops.distributed import close_peer_memory
 from paddle_moe_ops.quantization import NVFP4Config, NVFP4LinearMethod, NVFP4MoEMethod
 
 QWEN, SPLIT = "qwen3_moe_modelopt", "qwen3_moe_modelopt_i192_split"
@@ -638,9 +640,9 @@ def test_weights_survive_defragmenting(device, tmp_path):
     assert not floats(block.experts(tensor(np.ones((3, 256)), "bfloat16"), block.gate)).any()
 
 
-def test_glms_16_bit_draft_layer(device, tmp_path):
-    """It is layer 2 in the files. FastDeploy calls it layer 0, which in the files is NVFP4."""
-    tensors = whole_model(GLM, tmp_path, "modelopt")
+def glm_with_a_16_bit_draft(folder):
+    """Returns the draft layer's tensors."""
+    tensors = whole_model(GLM, folder, "modelopt")
     draft = {
         re.sub(r"layers\.1", "layers.2", name): array
         for name, array in tensors.items()
@@ -649,13 +651,22 @@ def test_glms_16_bit_draft_layer(device, tmp_path):
     for module in {n.rpartition(".")[0] for n in tensors if "layers.1" in n and "_proj" in n}:
         weight = matrix_of(tensors, module).astype(BF16)
         draft[f"{module.replace('layers.1', 'layers.2')}.weight"] = weight
-    write_tensors(tmp_path / WEIGHTS, tensors | draft)
-    main = worker.load(tmp_path)
+    write_tensors(folder / WEIGHTS, tensors | draft)
+    return draft
+
+
+def draft_of_glm(main):
     whole = copy.deepcopy(main.fd_config)
     whole.model_config.architectures = ["Glm4MTPForCausalLM"]
     whole.model_config.start_layer_index, whole.model_config.num_hidden_layers = 2, 1
     whole.speculative_config.sharing_model = main
-    layer = worker.build(whole).model.layers["0"].mtp_block
+    return worker.build(whole).model.layers["0"].mtp_block
+
+
+def test_glms_16_bit_draft_layer(device, tmp_path):
+    """It is layer 2 in the files. FastDeploy calls it layer 0, which in the files is NVFP4."""
+    draft = glm_with_a_16_bit_draft(tmp_path)
+    layer = draft_of_glm(worker.load(tmp_path))
     assert not nvfp4_layers(layer)
     assert not isinstance(layer.mlp.experts.quant_method, NVFP4MoEMethod)
     expected = matrix_of(draft, "model.layers.2.self_attn.o_proj").T
@@ -1130,6 +1141,163 @@ def test_gpu_graphs_of_decode(gpu, tmp_path, monkeypatch):
             overwrite(counts, tensor(np.array(sizes, np.int32)))
             target = reference.masked(lambda r, e: reference.expert(r, experts, 4 + e), data, sizes)
             assert_close(replay(), target, "bfloat16", used)
+
+
+TRANSPORT = "PADDLE_MOE_OPS_SERVE_EP_TRANSPORT"
+
+
+@pytest.fixture
+def peers(monkeypatch):
+    """Asks for peer memory, and lists its stand-ins. Each gives its own experts' part of a sum."""
+    made = []
+
+    class StandIn:
+        def __init__(self, group, num_experts, *, transport):
+            self.group, self.num_experts, self.transport = group, num_experts, transport
+            self.calls = []
+            made.append(self)
+
+        def prefill(self, *operands, **options):
+            return self._run("prefill", operands, options)
+
+        def decode(self, *operands, capacity, **options):
+            return self._run(capacity, operands, options)
+
+        def _run(self, call, operands, options):
+            self.calls.append(call)
+            first = self.group.rank * self.num_experts // self.group.nranks
+            return F.fused_moe(*operands, expert_offset=first, **options)
+
+    monkeypatch.setenv(TRANSPORT, "peer_memory")
+    monkeypatch.setattr(peer_memory, "ExpertParallel", StandIn)
+    return made
+
+
+@pytest.mark.parametrize("value", [None, "", "deep_ep"])
+def test_deep_ep_is_the_default_transport(cpu, tmp_path, monkeypatch, peers, console, value):
+    monkeypatch.delenv(TRANSPORT) if value is None else monkeypatch.setenv(TRANSPORT, value)
+    whole_model(SPLIT, tmp_path)
+    assert block_of(worker.load(tmp_path, ep=2), 0).experts.quant_method.ep_decoder_runner
+    assert not peers
+    assert console[-1].endswith("expert parallelism on 2 ranks, with the transport deep_ep")
+
+
+def test_peer_memory_leaves_tensor_parallelism_alone(cpu, tmp_path, monkeypatch, peers, console):
+    monkeypatch.setenv("USE_TBO", "1")
+    whole_model(SPLIT, tmp_path)
+    run_block([worker.load(tmp_path, tp=2, rank=rank) for rank in range(2)], SPLIT)
+    assert not peers
+    assert "transport" not in str(console)
+
+
+@pytest.mark.parametrize(
+    ("role", "calls"), [("mixed", ["prefill", 128]), ("prefill", ["prefill"]), ("decode", [128])]
+)
+def test_peer_memory_in_each_role(cpu, tmp_path, monkeypatch, peers, console, role, calls):
+    monkeypatch.setattr(MoEMethodBase, "init_ep", lambda *_: pytest.fail("DeepEP was set up"))
+    whole_model(DEEPSEEK, tmp_path)
+    flags = {"ep": 2, "splitwise_role": role, "max_num_seqs": 128}
+    models = [worker.load(tmp_path, rank=rank, **flags) for rank in range(2)]
+    assert console[-1].endswith("expert parallelism on 2 ranks, with the transport peer_memory")
+    blocks, expected = [block_of(model, 1) for model in models], expected_of(DEEPSEEK)[1]
+    x = tensor(expected["x"], "bfloat16")
+    for step in range(len(calls)):
+        for model in models if step else ():
+            model.fd_config.model_config.moe_phase.phase = "decode"
+        out = sum(floats(block.experts(x, block.gate)) for block in blocks)
+        assert_close(tensor(out, "bfloat16"), expected["routed_out"], "bfloat16")
+    for model, peer in zip(models, peers, strict=True):
+        assert peer.group is model.fd_config.parallel_config.ep_group
+        assert (peer.num_experts, peer.transport, peer.calls) == (16, "peer_memory", calls)
+
+
+@pytest.mark.parametrize(
+    ("dispatch", "sequences", "drafts", "capacity"),
+    [(48, 8, 0, 48), (128, 200, 0, 200), (128, 64, 2, 192)],
+)
+def test_peer_memory_has_room_for_a_full_batch(
+    cpu, tmp_path, peers, dispatch, sequences, drafts, capacity
+):
+    """On an idle rank, which must bring the same capacity as the others."""
+    whole_model(SPLIT, tmp_path)
+    whole = worker.configure(tmp_path, ep=2, splitwise_role="decode", max_num_seqs=sequences)
+    whole.model_config.num_max_dispatch_tokens_per_rank = dispatch  # as 2.6 leaves it
+    if drafts:
+        whole.speculative_config.method = "ngram"
+        whole.speculative_config.num_speculative_tokens = drafts
+    worker.build(whole).empty_input_forward(None)
+    assert [peer.calls for peer in peers] == [[capacity]]
+
+
+def test_ernie_vl_over_peer_memory(cpu, tmp_path, peers, without_encoders):
+    """The `expert_id_offset` of its image experts counts the text experts too."""
+    without_encoders("ernie4_5_vl.ernie4_5_vl_moe", "Ernie4_5_VLMoeForConditionalGeneration")
+    published = {"model_type": "ernie4_5_moe_vl", "moe_num_experts": [4, 4], "im_patch_id": 5}
+    whole_model(name := "ernie4_5_vl_moe_modelopt", tmp_path, moe_layer_start_index=0, **published)
+    blocks = [block_of(worker.load(tmp_path, ep=2, rank=rank), 0) for rank in range(2)]
+    expected = expected_of(name)[1]
+    x = tensor(expected["x"], "bfloat16")
+    out = sum(floats(b.image_fused_moe(x, None)) for b in blocks)
+    out = tensor(out + floats(blocks[0].shared_experts(x)), "bfloat16")
+    assert_close(out, expected["image_out"], "bfloat16", tolerance=BLOCK_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("variable", "flags", "message"),
+    [
+        ("USE_TBO", {}, "USE_TBO=1"),
+        (None, {"use_cudagraph": True, "cudagraph_only_prefill": True}, "cudagraph_only_prefill"),
+        (None, {"enable_chunked_moe": True}, "--enable-chunked-moe"),
+        (None, {"redundant_experts_num": 2}, "redundant_experts_num above 0"),
+        (None, {"ep": 3}, "8 experts on 3 ranks"),
+    ],
+)
+def test_what_peer_memory_refuses(cpu, tmp_path, monkeypatch, peers, variable, flags, message):
+    whole_model(SPLIT, tmp_path)
+    if variable:
+        monkeypatch.setenv(variable, "1")
+    with pytest.raises(ValueError, match=f"{TRANSPORT}=peer_memory cannot be used with {message}"):
+        worker.load(tmp_path, **{"ep": 2} | flags)
+    assert not peers
+
+
+def test_peer_memory_beside_deep_ep(cpu, tmp_path, peers):
+    glm_with_a_16_bit_draft(tmp_path)
+    with pytest.raises(ValueError, match=r"with model.layers.2.mlp.experts, which is not NVFP4"):
+        draft_of_glm(worker.load(tmp_path, ep=2))
+    draft = draft_of_glm(worker.load(tmp_path, ep=2, splitwise_role="decode"))
+    assert draft.mlp.experts.quant_method.ep_decoder_runner
+
+
+def test_peer_memory_is_refused_on_the_cpu(cpu, tmp_path, monkeypatch):
+    monkeypatch.setenv(TRANSPORT, "peer_memory")
+    whole_model(SPLIT, tmp_path)
+    whole = worker.configure(tmp_path, ep=2)
+    whole.parallel_config.ep_group = Group(0, 0, [0])
+    with pytest.raises(ValueError, match=f"{TRANSPORT}=peer_memory cannot start: .* needs a GPU"):
+        worker.build(whole)
+
+
+def test_gpu_peer_memory(gpu, tmp_path, monkeypatch):
+    """A group of one rank, for which FastDeploy would not call `init_ep` or these methods."""
+    monkeypatch.setenv(TRANSPORT, "peer_memory")
+    tensors, golden = whole_model(DEEPSEEK, tmp_path), expected_of(DEEPSEEK)[1]
+    block = block_of(worker.load(tmp_path), 1)
+    layer, method, gate = block.experts, block.experts.quant_method, stand_in_gate(block)
+    group = layer.fd_config.parallel_config.ep_group = Group(0, 0, [0])
+    with paddle.LazyGuard():  # under which FastDeploy builds its layers
+        method.init_ep(layer)
+    assert method.transport == "peer_memory"
+    experts = experts_of(tensors, "model.layers.1.mlp", 16)
+    expected = reference.moe(golden["x"], experts, golden["topk_ids"], golden["topk_weights"])
+    given, x = tensor(golden["x"], "bfloat16"), tensor(np.zeros_like(golden["x"]), "bfloat16")
+    for apply in (method.apply_ep_prefill, method.apply_ep_decode):
+        assert_close(apply(layer, given, gate), expected, "bfloat16")
+        assert apply(layer, tensor(golden["x"][:0], "bfloat16"), gate).shape == [0, 256]
+    with captured(partial(method.apply_ep_decode, layer, x, gate)) as replay:
+        overwrite(x, given)
+        assert_close(replay(), expected, "bfloat16")
+    close_peer_memory(group)
 
 
 GPT_OSS, TAKE_MXFP4 = "gpt_oss_mxfp4", "PADDLE_MOE_OPS_SERVE_MXFP4"

@@ -185,8 +185,23 @@ def test_static_graph(cpu):
     assert_close(traced(tensor(x), tensor(logits)), expected, "float32")
 
 
-def test_expert_parallel_on_paddles_collectives(tmp_path):
+def test_expert_parallel_on_each_transport(tmp_path):
+    """Paddle's collectives, and then peer memory, which the CPU must refuse."""
     launch(Path(__file__).with_name("ranks_quantization.py"), 2, tmp_path)
+
+
+@pytest.mark.parametrize("value", ["collectives", "PEER_MEMORY", "1"])
+def test_an_unknown_transport_is_refused(cpu, monkeypatch, value):
+    monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_EP_TRANSPORT", value)
+    message = f"SERVE_EP_TRANSPORT must be 'deep_ep' or 'peer_memory', but is '{value}'"
+    with pytest.raises(ValueError, match=message):
+        unloaded_moe(E, H, I)
+
+
+def test_peer_memory_needs_an_ep_group_too(cpu, monkeypatch):
+    monkeypatch.setenv("PADDLE_MOE_OPS_SERVE_EP_TRANSPORT", "peer_memory")
+    with pytest.raises(ValueError, match="needs an ep_group"):
+        unloaded_moe(E, H, I, ep_size=2)
 
 
 @pytest.mark.parametrize("flags", [[], ["--on-load"]], ids=["checkpoint", "on-load"])

@@ -42,3 +42,9 @@ def report_loaded(model: Any) -> None:
         f"NVFP4 ({configs[0].precision.upper()}), {on_load} of them quantized on load: "
         f"{size:,} bytes ({size / 2**30:.2f} GiB) on this rank"
     )
+    parallel = next((layer for layer in layers if is_moe(layer) and layer.ep_size > 1), None)
+    if parallel is not None:
+        _log.info(
+            f"paddle_moe_ops runs expert parallelism on {parallel.ep_size} ranks, "
+            f"with the transport {parallel.quant_method.transport}"
+        )

@@ -8,6 +8,7 @@ from typing import Any
 FROM_CHECKPOINT, ON_LOAD = "modelopt_fp4", "nvfp4"
 TAKE_MXFP4 = "PADDLE_MOE_OPS_SERVE_MXFP4"
 PRECISION = "PADDLE_MOE_OPS_SERVE_PRECISION"
+EP_TRANSPORT = "PADDLE_MOE_OPS_SERVE_EP_TRANSPORT"
 
 served: set[str] = set()  # the folders whose models have NVFP4 layers, as last configured
 
@@ -19,13 +20,13 @@ def setting(layer: Any, path: str) -> Any:
     )
 
 
-def _is_on(variable: str) -> bool:
+def is_on(variable: str) -> bool:
     """As FastDeploy reads its switches: any integer but 0."""
     return bool(int(os.environ.get(variable, "0")))
 
 
 def is_deterministic() -> bool:
-    return _is_on("FD_DETERMINISTIC_MODE")
+    return is_on("FD_DETERMINISTIC_MODE")
 
 
 def takes_mxfp4() -> bool:
@@ -46,11 +47,19 @@ def served_precision(option: str | None) -> str:
     return value
 
 
+def takes_peer_memory() -> bool:
+    """Whether expert parallelism is to run over peer memory."""
+    value = os.environ.get(EP_TRANSPORT) or "deep_ep"
+    if value not in ("deep_ep", "peer_memory"):
+        raise ValueError(f"{EP_TRANSPORT} must be 'deep_ep' or 'peer_memory', but is {value!r}")
+    return value == "peer_memory"
+
+
 def require_servable(layer: Any, *, dense: bool, from_floats: bool) -> None:
     """Refuses at the start what would give wrong results, or fail in the middle of serving."""
 
     def is_set(variable: str) -> bool:
-        return hasattr(layer, "fd_config") and _is_on(variable)
+        return hasattr(layer, "fd_config") and is_on(variable)
 
     conflicts = {
         "FD_ENABLE_MODEL_LOAD_CACHE=1, which would store their private layout with no version": (

@@ -11,6 +11,7 @@ from paddle_moe_ops._integrations.fastdeploy import (
     logs,
     mix_quant,
     model_config,
+    peer_memory,
     tokenizer,
     yarn,
 )
@@ -90,6 +91,7 @@ def _rename_suffixes(
 def _process_final_after_loading(original: Function, model: Any, fd_config: Any) -> None:
     original(model, fd_config)
     mix_quant.finish(model, fd_config.quant_config)
+    peer_memory.require_one_transport(model, fd_config)
     logs.report_loaded(model)
     restatement_of.cache_clear()  # which lets go of the files' headers
 
