@@ -83,6 +83,7 @@ void define_peer_memory(pybind11::module_& module) {
       .def("map", &PeerMemory::map)
       .def("map_in_process", &PeerMemory::map_in_process)
       .def("unmap", &PeerMemory::unmap, waits)
+      .def("require_usable", &PeerMemory::require_usable)
       .def("free", &PeerMemory::free)
       .def("start_gather",
            [](PeerMemory& memory, const std::vector<int32_t>& words, const Tensor& beside) {

@@ -184,6 +184,7 @@ class ExpertParallel(RankContext):
         capacity: object,
         options: dict[str, Any],
     ) -> Tensor:
+        self._memory.native.require_usable()  # after a trap, Paddle would fail first, with no cause
         decode, beside = capacity is not _PREFILL, self._memory.beside
         layer: dict[str, Any] = {"layer": self._layer, "num_experts": self.num_experts}
         settings = {"decode": decode, **layer}

@@ -36,7 +36,7 @@ def launch(script, ranks, logs):
     arguments, backend = placement(ranks)
     command = [sys.executable, "-m", "paddle.distributed.launch", *arguments]
     command += ["--master", f"{LOOPBACK}:{free_port()}", "--host", LOOPBACK]
-    command += ["--nnodes", "1", "--rank", "0", "--log_dir", logs, script]
+    command += ["--nnodes", "1", "--rank", "0", "--log_dir", logs, "--max_restart", "0", script]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(sys.path),
         "GLOO_SOCKET_IFNAME": "lo",

@@ -155,11 +155,15 @@ std::vector<int32_t> PeerMemory::await_gather() {
 
 const Peers& PeerMemory::peers() const { return state_->peers; }
 
-void PeerMemory::begin(Stream stream) {
+void PeerMemory::require_usable() const {
   if (state_->closed) throw std::runtime_error("the peer memory of ep_group has been closed");
   throw_if_failed();
   if (state_->launching)
     throw std::runtime_error("an earlier call over the peer memory of ep_group failed half way");
+}
+
+void PeerMemory::begin(Stream stream) {
+  require_usable();
   if (stream.device != state_->device)
     throw std::runtime_error("the peer memory of ep_group is on GPU " +
                              std::to_string(state_->device) + ", but the experts are on GPU " +

@@ -33,8 +33,11 @@ class MOE_EXPORT PeerMemory {
 
   const Peers& peers() const;
 
-  // A call's launches go between these two. begin() throws if an earlier call has failed, or never
-  // came to its end(). It puts the stream behind the last eager call, whatever stream that had.
+  // Throws if it is closed, or if an earlier call has failed or never came to its end().
+  void require_usable() const;
+
+  // A call's launches go between these two. begin() puts the stream behind the last eager call,
+  // whatever stream that had.
   void begin(Stream stream);
   void end(Stream stream);
 

@@ -31,8 +31,6 @@ class Fp8Sums {
         second_(second),
         sums_(sums) {}
 
-  MOE_DEVICE bool second() const { return second_; }
-
   // Once for each stage. Returns whether its wgmmas must wait for a call of begin().
   MOE_DEVICE bool inspect(const Reader::Slice (&slices)[2]) {
     faint_ = Reader::has_faint(slices);

@@ -4,7 +4,7 @@
 // ptxas takes the fragments that cross the back edge to be live from the kernel's start, once for
 // each width, and runs out of registers.
 //
-// Under W4A8 a loop calls hook(stage, its slices) at that point: see fp8_sums.cuh.
+// Under W4A8 a hook may change the sums at that point: see fp8_sums.cuh.
 #pragma once
 
 #include "cuda/gemm/accumulators.cuh"
@@ -136,10 +136,6 @@ MOE_DEVICE void mainloop_wgmma_ping_pong(Pipeline<Traits>& pipeline, PipelineSta
     reader.read(pipeline.stages[at.index].weights[consumer][0], slices);
     return hook.inspect(slices);
   };
-  PipelineState lead = at;  // of the stage that the first consumer must have issued
-  const int lag = hook.second() ? LAG2 : LAG1;
-#pragma unroll 1
-  for (int i = min(lag, k_tiles - 1); i > 0; --i) lead.advance();
 
   pin(sums);
   read();
@@ -152,14 +148,13 @@ MOE_DEVICE void mainloop_wgmma_ping_pong(Pipeline<Traits>& pipeline, PipelineSta
       const PipelineState now = at;
       Fragments<uint32_t> a[2];
       reader.convert(slices[0], a[0]);
-      if (consumer == 1 && (!(V & 4) || k_tiles == lag + 1)) pipeline.issued.wait(lead);
+      if (consumer == 1) pipeline.issued.wait(now);
       issue_wgmmas<Traits>(a[0], pipeline.stages[now.index], 0, sums);
       reader.convert(slices[1], a[1]);
       issue_wgmmas<Traits>(a[1], pipeline.stages[now.index], 1, sums);
       if (consumer == 0) pipeline.issued.arrive(now);
       at.advance();
-      if (--k_tiles > lag) lead.advance();
-      plain = k_tiles > 0 && !read();
+      plain = --k_tiles > 0 && !read();
       wgmma::wait<0>();
       pipeline.empty.arrive(now);
     } while (plain);

@@ -34,7 +34,7 @@ MOE_DEVICE void fill_by_cp_async(Pipeline<Traits>& pipeline, PipelineState& at, 
       pipeline.empty.acquire(at);
       copy(ptx::shared_address(pipeline.stages[at.index].tokens), k_tile);
       if (batch == 0)
-        held = at, batch = min(V & 8 ? 2 : at.size / 2, left), left -= batch;
+        held = at, batch = min(at.size / 2, left), left -= batch;
       else
         pipeline.full.arrive(at);
       if (--batch > 0) return;

@@ -2,13 +2,6 @@
 #pragma once
 
 #include "cuda/gemm/work_tile.h"
-#ifndef V
-#define V 0
-#endif
-#ifndef LAG1
-#define LAG1 1
-#define LAG2 2
-#endif
 
 namespace moe::cuda {
 
