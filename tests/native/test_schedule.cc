@@ -253,6 +253,16 @@ void the_faster_kernel_is_chosen() {
   assert(!decodes(kH200, moe_of(512, 128, 8, 2048, 96)));
 }
 
+void the_decode_kernel_saturates_the_memory_of_an_h100() {
+  const Problem problem = first_chunk(moe_of(50, 128, 8, 2048, 768));
+  const auto on = [&](const Gpu& gpu) {
+    return Heuristics(problem, kKernels<DecodeNvfp4Sm90, PrefillNvfp4Sm90>, gpu);
+  };
+  assert(on(kH100).saturates_memory() && on(kH100).has_few_routes());
+  for (const Gpu* gpu : {&kH200, &kH20})
+    assert(!on(*gpu).saturates_memory() && !on(*gpu).has_few_routes());
+}
+
 // These follow from the cost model, and were not measured.
 void an_h20_turns_to_the_prefill_kernel_sooner() {
   const auto most_decoded = [](const Gpu& gpu) {
@@ -395,6 +405,7 @@ int main() {
   quad_splits_cover_all_quads();
   the_faster_kernel_is_chosen();
   an_h20_turns_to_the_prefill_kernel_sooner();
+  the_decode_kernel_saturates_the_memory_of_an_h100();
   the_device_chooses_for_a_share_of_a_layer();
   the_gemv_kernel_takes_few_tokens_that_share_few_experts();
 

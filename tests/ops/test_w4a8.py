@@ -67,7 +67,9 @@ def moe(x, experts, ids, weights, dtype, **options):
 def check_moe(rng, experts, dtype, **options):
     """Against the model, and against the exact result."""
     count, hidden, _ = experts[2].codes.shape
-    x, routing = normal(rng, dtype, 60, hidden), random_routing(rng, 60, count, min(count, 2))
+    tokens = 600 if hidden == 16 else 60  # or one rounding in one large row decides the error
+    x = normal(rng, dtype, tokens, hidden)
+    routing = random_routing(rng, tokens, count, min(count, 2))
     out = moe(x, experts, *routing, dtype, **options)
     assert_rounds_alike(out, model.moe(x, experts, *routing, dtype=dtype, **options), dtype)
     assert relative_error(floats(out), reference.moe(x, experts, *routing, **options)) < PROMISE
@@ -284,7 +286,8 @@ def test_long_sums_in_a_gemm(rng, dtype, k):
     packed, expected = F.pack_weight(nvfp4(weight), **W4A8), model.linear(x, weight)
     for rows, invariant in [(170, False), (170, True), (3, True)]:
         out = F.nvfp4_linear(tensor(x[:rows], dtype), packed, batch_invariant=invariant, **W4A8)
-        assert_same_product(out, expected[:rows], dtype)
+        # Each part that is set aside is rounded to bfloat16, and so is their sum.
+        assert_same_product(out, expected[:rows], dtype, on_gpu=0.005 if k > 5120 else None)
 
 
 def test_long_sums_of_an_activation_whose_scales_rise_and_fall(rng, dtype):

@@ -69,9 +69,9 @@ def moe(x, experts, ids, weights, weigh_inputs=False, **options):
     return weighted_sum(run, x, experts, ids, weights, weigh_inputs)
 
 
-def assert_same_product(out, expected, dtype, rows=...):
+def assert_same_product(out, expected, dtype, rows=..., on_gpu=None):
     """A GEMM has no code to flip, but FP8 tensor cores keep only about 14 bits of their sums."""
-    tolerance = {"bfloat16": 0.004, "float16": 0.003}[dtype] if _on_gpu() else None
+    tolerance = (on_gpu or {"bfloat16": 0.004, "float16": 0.003}[dtype]) if _on_gpu() else None
     assert_close(out, expected, dtype, rows, tolerance)
 
 

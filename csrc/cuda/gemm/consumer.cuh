@@ -25,7 +25,7 @@ class Consumer {
     if constexpr (Traits::kMainloop == Mainloop::kMmaSync)
       mainloop_mma_sync(pipeline_, at_, reader_, index_, k_tiles, sums);
     else if constexpr (Traits::kMainloop == Mainloop::kWgmma)
-      mainloop_wgmma(pipeline_, at_, reader_, index_, k_tiles, sums, hook);
+      mainloop_wgmma(pipeline_, at_, reader_, index_, k_tiles, gemm.gathered, sums, hook);
     else if constexpr (Traits::kMainloop == Mainloop::kWgmmaPingPong)
       mainloop_wgmma_ping_pong(pipeline_, at_, reader_, index_, k_tiles, sums, hook);
     else

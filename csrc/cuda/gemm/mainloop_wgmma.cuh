@@ -39,12 +39,13 @@ MOE_DEVICE void pin(Accumulators<W>& sums) {
 // Other warp groups fill this one's gaps, so what counts is the number of instructions.
 template <typename Traits, typename Reader, typename W, typename Hook>
 MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, const Reader& reader,
-                               int consumer, int k_tiles, Accumulators<W>& sums, Hook& hook) {
-  static_assert(Traits::kStageKTiles == 1 && Traits::kProxyFence == ProxyFence::kByProducer);
+                               int consumer, int k_tiles, bool gathered, Accumulators<W>& sums,
+                               Hook& hook) {
+  static_assert(Traits::kStageKTiles == 1);
   pin(sums);
 #pragma unroll 1
   do {
-    pipeline.full.wait(at);
+    pipeline.wait_full(at, gathered);
     const typename Traits::Stage& stage = pipeline.stages[at.index];
     typename Reader::Slice slices[2];
     // Four consumers have no registers for a second slice beside a wide tile. It is read after the

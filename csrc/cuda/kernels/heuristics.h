@@ -43,10 +43,15 @@ class Heuristics {
            stages(decode_, kDecodeFixedBytes + bitmap_bytes()) >= (is_nvfp4() ? 3 : 2);
   }
 
-  // Whether even a busy expert of a trained router is unlikely to have more than 16 tokens.
+  // Whether even a busy expert of a trained router is unlikely to have more than 16 tokens. Where
+  // the small kernel has more to gain, it is worth a greater risk.
   bool has_few_routes() const {
-    return p_.routing.tokens > 0 && p_.routing.tokens <= 64 && p_.expected_load().mean() <= 2;
+    return p_.routing.tokens > 0 && p_.routing.tokens <= 64 &&
+           p_.expected_load().mean() <= (saturates_memory() ? 4 : 2);
   }
+
+  // Whether the decode kernel could take narrow tiles far faster than their weights arrive.
+  bool saturates_memory() const { return cost_model().memory > 1.5f * decode_.costs.of_stage(1); }
 
   Config decode_config(bool device_chooses) const {
     const Routing& routing = p_.routing;

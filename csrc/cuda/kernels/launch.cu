@@ -46,13 +46,15 @@ bool try_decode(const Launcher& on, const Problem& problem, const Workspace& wor
   return true;
 }
 
-template <typename Decode, typename Prefill, typename SmallDecode = Decode>
+template <typename Decode, typename Prefill, typename Small = Decode, typename Saturating = Small>
 void launch_pair(const Launcher& on, const Problem& problem, const Workspace& workspace) {
   const Heuristics heuristics(problem, KernelPair::of<Decode, Prefill>(), on.gpu());
   const Schedule schedule = forced_schedule().value_or(heuristics.choose());
   const bool device_chooses = schedule == Schedule::kDeviceChooses;
+  const auto try_small =
+      heuristics.saturates_memory() ? try_decode<Saturating, Prefill> : try_decode<Small, Prefill>;
   if (schedule == Schedule::kDecode && heuristics.has_few_routes() &&
-      try_decode<SmallDecode, Prefill>(on, problem, workspace, false))
+      try_small(on, problem, workspace, false))
     return;
   if (schedule != Schedule::kPrefill &&
       try_decode<Decode, Prefill>(on, problem, workspace, device_chooses) && !device_chooses)
@@ -119,8 +121,8 @@ void launch_nvfp4(const Launcher& on, const Problem& problem, const Workspace& w
     return launch_pair<DecodeNvfp4Sm80<T>, PrefillNvfp4Sm80<T>>(on, problem, workspace);
   if constexpr (kIsBf16<T>)  // float16 needs the general epilogue for a result that overflows
     if (problem.is_plain())
-      return launch_pair<DecodeNvfp4PlainSm90, PrefillNvfp4Sm90<T>, DecodeNvfp4SmallSm90>(
-          on, problem, workspace);
+      return launch_pair<DecodeNvfp4PlainSm90, PrefillNvfp4Sm90<T>, DecodeNvfp4SmallSm90,
+                         DecodeNvfp4SaturatingSm90>(on, problem, workspace);
   launch_pair<DecodeNvfp4Sm90<T>, PrefillNvfp4Sm90<T>>(on, problem, workspace);
 }
 

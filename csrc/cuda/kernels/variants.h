@@ -27,6 +27,11 @@ struct DecodeNvfp4SmallSm90 : KernelTraits<bf16, bf16, Nvfp4Format, Mainloop::kW
   static constexpr int kCosts[] = {25, 22, 3};
   static constexpr bool kPlainOnly = true, kRoutedOnly = true;
 };
+// And for a GPU whose memory it saturates, as it does an H100's. There a producer that waits for
+// its copies costs up to 5%, and consumers have issue slots to spare.
+struct DecodeNvfp4SaturatingSm90 : DecodeNvfp4SmallSm90 {
+  static constexpr ProxyFence kProxyFence = ProxyFence::kByConsumer;
+};
 template <typename T>
 struct PrefillNvfp4Sm90 : KernelTraits<T, T, Nvfp4Format, Mainloop::kWgmmaStaggered, BlockShape<2, 2, 152, 8>> {
   static constexpr int kCosts[] = {42, 10, 4};
