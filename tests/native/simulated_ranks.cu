@@ -136,6 +136,8 @@ class Rank {
     count_kernel<<<1, 1, 0, stream_>>>(tally_);
     cudaGraph_t graph;
     check(cudaStreamEndCapture(stream_, &graph));
+    check(cudaGraphGetNodes(graph, nullptr, &launches));
+    launches -= 3 * layers.size() + 1;
     check(cudaGraphInstantiateWithFlags(&graph_, graph, 0));
     check(cudaGraphUpload(graph_, stream_));
     check(cudaGraphDestroy(graph));
@@ -145,6 +147,7 @@ class Rank {
   Tally tally() const { return fetch(tally_, 1)[0]; }
 
   cuda::PeerMemory memory;
+  size_t launches;  // of both layers
 
  private:
   Tally* tally_;
@@ -169,6 +172,8 @@ bool passes(const Case& c, int replays) {
   for (int rank = 0; rank < c.ranks; ++rank) {
     for (const Rank& other : ranks) ranks[rank].memory.map_in_process(other.memory);
     ranks[rank].capture(o, {&layers[0][rank], &layers[1][rank]});
+    const bool one_each = c.decode && !layers[0][rank].p.w4a4();
+    require(!one_each || ranks[rank].launches == 2, "a call in decode took more than one launch");
   }
   check(cudaDeviceSynchronize());
   for (int i = 0; i < replays; ++i)

@@ -3,6 +3,9 @@
 // A rank leaves the weighted sum over its experts in its own results, one row for each of the
 // inbox. The token's own rank then reads them from there. So a token crosses once each way for each
 // rank that it visits. Only meet_kernel waits, with one warp, and the rest of the GPU stays free.
+//
+// The stream's order puts the other kernels' stores before its releases, and their loads after its
+// acquires.
 #pragma once
 
 #include "cuda/comm/meeting.cuh"
@@ -41,8 +44,7 @@ __global__ void __launch_bounds__(kWarpSize)
 
 constexpr int kCombineColumns = 4 * kWarpSize * 8;  // of one warp
 
-// Adds the ranks' sums in their order, in float32. With `adds`, `out` has the shared experts'
-// first.
+// Adds the ranks' sums in their order, in float32. With `adds`, it adds them to what `out` holds.
 template <typename T>
 __global__ void __launch_bounds__(kChainThreads)
     combine_kernel(const __grid_constant__ Round round, void* out, bool adds) {

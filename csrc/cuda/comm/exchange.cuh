@@ -8,9 +8,18 @@
 //   3. The block that ends the GEMMs signals the finish.
 //   4. The usual finalize sums this rank's results.
 //
-// Other ranks wait for 1 and 3, so those are left to no block that may not be resident. A block
-// that comes too late for the roll call does step 4 alone: its inbox may be the next round's by
-// then.
+// Other ranks wait for steps 1 and 3, so only running blocks take a part in those. One that is too
+// late for the roll call does step 4 alone, since its inbox may be the next round's by then.
+//
+// The chains of synchronization that meeting.cuh asks for, from each store to its load:
+//
+//   routes    the consumers' barrier, announce | warp 0's acquire, the consumers' barrier; and for
+//             product_of, `histogram_ready`
+//   a row     __syncwarp, signal_row | a lane's acquire, __syncwarp, then that warp's cp.async
+//   products  the block's barrier, its release on the roll call, the last block's acquire there,
+//             finish | warp 0's acquire, the block's barrier
+//
+// The last one also puts all loads from the inbox before the next round's stores to it.
 #pragma once
 
 #include "cuda/comm/meeting.cuh"

@@ -5,7 +5,7 @@
 // needs only a scope that holds its own two threads: a barrier in a block, a release and an acquire
 // in a GPU, the end of a kernel in a stream. So stores from any block, to any GPU, need no system
 // fence of their own. Their chain must lead to the warp that signals, and go on from the warp that
-// waits. All this is in the generic proxy: TMA touches nothing in a peer's buffer.
+// waits. No proxy fence is needed: within a kernel, stores and cp.async are both generic.
 #pragma once
 
 #include "cuda/comm/peers.h"

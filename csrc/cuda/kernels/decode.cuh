@@ -84,7 +84,7 @@ class DecodeBlock {
       shared_.sentinels_written.init(1), shared_.grid_ready.init(1);
       if constexpr (Traits::kMega) shared_.exchange.enrolled.init(1);
     });
-    // W4A8 follows round_inputs_to_fp8, which has waited, and writes only what the last warps read.
+    // Local W4A8 follows round_inputs_to_fp8, which has waited, and writes only the rows.
     if (!Traits::kFp8 || Traits::kMega || warp >= Traits::kWarps - kRowWarps) ptx::pdl_wait();
 
     Finalize finalize;
@@ -251,17 +251,14 @@ class DecodeBlock {
 
   MOE_DEVICE void meet_grid(RollCall& roll_call, int own) {
     if (own < 0 && lane_id() == 0) shared_.sentinels_written.arrive();
+    const auto prepare = [&](int range) {
+      write_fixup_sentinels(range);
+      __syncwarp();
+      if (range == own && lane_id() == 0) shared_.sentinels_written.arrive();
+      prepare_workspace(range);
+    };
     // A late block of the Mega MoE has no histogram, and so cannot help.
-    const int orphans = Traits::kMega && own < 0 ? 0
-                                                 : roll_call.meet(
-                                                       own,
-                                                       [&](int range) {
-                                                         write_fixup_sentinels(range);
-                                                         __syncwarp();
-                                                         if (range == own && lane_id() == 0)
-                                                           shared_.sentinels_written.arrive();
-                                                         prepare_workspace(range);
-                                                       });
+    const int orphans = Traits::kMega && own < 0 ? 0 : roll_call.meet(own, prepare);
     if (lane_id() == 0) shared_.orphans = orphans, shared_.grid_ready.arrive();
   }
 
