@@ -3,7 +3,7 @@
 from paddle import Tensor
 
 from paddle_moe_ops import _native
-from paddle_moe_ops.distributed.dispatcher import Experts, down_of
+from paddle_moe_ops.distributed.dispatcher import Experts
 from paddle_moe_ops.distributed.peer_memory import PeerMemory
 from paddle_moe_ops.functional._inplace import clone
 from paddle_moe_ops.functional.unquantized import FloatExperts
@@ -37,13 +37,6 @@ def peer_moe(
         floats = *experts.weights, *experts.biases, experts.activation, experts.limit or 0.0
         return _native.call("peer_float_moe", {}, terms, *tensors, *floats)
     return _native.call("peer_moe", {}, terms, *tensors, *experts._operands(precision))
-
-
-def widths_of(experts: Experts) -> dict[str, int]:
-    """More that the ranks must agree on, since it decides the kernel."""
-    if isinstance(experts, FloatExperts):
-        return {"intermediate_size": down_of(experts).shape[-1], "num_shared": 0}
-    return {"intermediate_size": experts.intermediate_size, "num_shared": experts.num_shared}
 
 
 def _dense(name: str, tensor: Tensor) -> Tensor:
