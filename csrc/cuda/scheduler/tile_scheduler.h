@@ -22,12 +22,11 @@ class TileScheduler {
   MOE_INLINE TileScheduler(WeightTiling tiling, int consumers, int token_tiles, int blocks)
       : tiling_(tiling),
         consumers_(consumers),
-        coarse_passes_(max(kCoarseKTiles / tiling.k_tiles, 1)),
-        fine_passes_(max(kFineKTiles / tiling.k_tiles, 1)) {
+        coarse_passes_(max(kCoarseKTiles / tiling.k_tiles, 1)) {
     const int fine_tiles = min(token_tiles, ceil_div(blocks * coarse_passes_, tiling.passes));
     coarse_tiles_ = token_tiles - fine_tiles;
     coarse_count_ = coarse_tiles_ * ceil_div(tiling.passes, coarse_passes_);
-    count_ = coarse_count_ + fine_tiles * ceil_div(tiling.passes, fine_passes_);
+    count_ = coarse_count_ + fine_tiles * tiling.passes;
   }
 
   MOE_INLINE int count() const { return count_; }
@@ -35,7 +34,7 @@ class TileScheduler {
   // Gives the span of work tile `number`, and returns the index of its token tile.
   MOE_INLINE int locate(int number, Span& span) const {
     const bool fine = number >= coarse_count_;
-    const int passes = fine ? fine_passes_ : coarse_passes_, n_tiles = passes * consumers_;
+    const int passes = fine ? 1 : coarse_passes_, n_tiles = passes * consumers_;
     const uint32_t index = fine ? number - coarse_count_ : number;
     const uint32_t per_token_tile = ceil_div(tiling_.passes, passes);
     const int first = index % per_token_tile * n_tiles;
@@ -44,11 +43,10 @@ class TileScheduler {
   }
 
  private:
-  // Claiming a work tile takes longer than running one of fewer than kFineKTiles.
-  static constexpr int kCoarseKTiles = 32, kFineKTiles = 4;
+  static constexpr int kCoarseKTiles = 32;
 
   WeightTiling tiling_;
-  int consumers_, coarse_passes_, fine_passes_;
+  int consumers_, coarse_passes_;
   int coarse_tiles_, coarse_count_, count_;
 };
 
