@@ -19,6 +19,7 @@ from w4a8_devices import skip_without_w4a8
 from paddle_moe_ops import _native
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.distributed.dispatcher import Dispatcher
+from paddle_moe_ops.distributed.peer_memory import PeerMemory
 from paddle_moe_ops.nn import NVFP4MoE
 
 PHASES = ["prefill", "decode"]
@@ -339,6 +340,18 @@ def test_wrong_groups_and_shares(cpu):
     x, *routing = layer.batch(0, "random", 4, 2, "float32").tensors("float32")
     with pytest.raises(ValueError, match="hold the 2 routed experts of rank 1, but holds 5"):
         ExpertParallel(Group(1, 0, [0, 1]), 5).prefill(x, layer.packed(), *routing)
+
+
+def test_wrong_transports(cpu):
+    group, choices = Group(0, 0, [0, 1]), "'collectives' or 'peer_memory', but is 'nvlink'"
+    with pytest.raises(ValueError, match=f"^transport must be {choices}"):
+        ExpertParallel(group, 8, transport="nvlink")
+    with pytest.raises(ValueError, match=f"^ep_transport must be {choices}"):
+        NVFP4MoE(32, 32, 4, 2, ep_group=group, ep_transport="nvlink")
+    with pytest.raises(ValueError, match="ep_transport 'peer_memory' needs an ep_group"):
+        NVFP4MoE(32, 32, 4, 2, ep_transport="peer_memory")
+    with pytest.raises(ValueError, match="at most 8 ranks, but there are 9"):
+        PeerMemory(0, 9)
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's static graphs")
