@@ -45,7 +45,7 @@ MOE_DEVICE void mainloop_wgmma(Pipeline<Traits>& pipeline, PipelineState& at, co
   pin(sums);
 #pragma unroll 1
   do {
-    pipeline.wait_full(at, gathered);
+    pipeline.full.wait(at), pipeline.fence_tokens(gathered);
     const typename Traits::Stage& stage = pipeline.stages[at.index];
     typename Reader::Slice slices[2];
     // Four consumers have no registers for a second slice beside a wide tile. It is read after the
@@ -78,6 +78,9 @@ MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineSta
                                          bool gathered, Accumulators<W>& sums) {
   constexpr int kKTiles = Traits::kStageKTiles, kSlices = 2 * kKTiles;
   constexpr bool kStaggered = Traits::kMainloop == Mainloop::kWgmmaStaggered;
+  // The next stage's proxy fence stalls the warp, so it goes where the warp would wait anyway: for
+  // a stage's last wgmmas if they are wide enough to outlast the conversion, else for those before.
+  constexpr bool kFencesEarly = W::kN8s <= 12;
   static_assert(kKTiles <= 2);
   typename Reader::Slice stored;
   Fragments<uint32_t> a[2];
@@ -91,7 +94,8 @@ MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineSta
 
   const int lag = consumer ? min(2, k_tiles / kKTiles) : 0;
   pin(sums);
-  pipeline.wait_full(at, gathered), read(at, 0), convert(0), read(at, 1);
+  pipeline.full.wait(at), pipeline.fence_tokens(gathered);
+  read(at, 0), convert(0), read(at, 1);
 #pragma unroll 1
   while (k_tiles >= kKTiles) {
     PipelineState next = at;
@@ -102,14 +106,16 @@ MOE_DEVICE void mainloop_wgmma_pipelined(Pipeline<Traits>& pipeline, PipelineSta
     for (int slice = 0; slice < kSlices; ++slice) {
       issue(slice);
       if (kStaggered && slice + 1 == kSlices && consumer == 0) pipeline.issued.arrive(at);
+      if (kFencesEarly && slice + 1 == kSlices) pipeline.fence_tokens(gathered);
       if (slice > 0) wgmma::wait<1>();
       convert(slice + 1);  // after the last stage, of a stale slice that nothing multiplies
-      if (slice + 2 == kSlices && k_tiles > 0) pipeline.wait_full(next, gathered);
+      if (slice + 2 == kSlices && k_tiles > 0) pipeline.full.wait(next);
       if (slice + 2 < kSlices)
         read(at, slice + 2);
       else if (k_tiles > 0)
         read(next, slice + 2 - kSlices);
     }
+    if (!kFencesEarly) pipeline.fence_tokens(gathered);
     wgmma::wait<0>();
     pipeline.empty.arrive(at);
     at = next;

@@ -85,9 +85,8 @@ struct Pipeline {
     __syncthreads();
   }
 
-  // For a consumer. `gathered` is as in Gemm.
-  MOE_DEVICE void wait_full(PipelineState at, bool gathered) {
-    full.wait(at);
+  // For a consumer, between its wait for a stage and its first wgmma there. `gathered` is Gemm's.
+  static MOE_DEVICE void fence_tokens(bool gathered) {
     if (Traits::kProxyFence == ProxyFence::kByConsumer && gathered) ptx::fence_proxy_async_shared();
   }
 

@@ -25,7 +25,7 @@ enum class Mainloop {
 enum class ProxyFence {
   kNone,        // there is no wgmma, or TMA loads all tokens
   kByProducer,  // before it arrives. The ring must be long enough to wait for the copies
-  kByConsumer,  // after it has waited. That costs each warp six issue slots in every stage
+  kByConsumer,  // after it has waited. That stalls each warp in every stage
 };
 
 // Tokens are compiled for in multiples of kStep, up to kTokens. A coarser step compiles faster.
