@@ -283,6 +283,9 @@ void the_device_chooses_for_a_share_of_a_layer() {
     p.routes.expert_offset = 16;
     assert(schedule_of(gpu, p) == Schedule::kDeviceChooses);
   }
+  // Rank 0 has no offset, so its share shows only in its few experts.
+  assert(schedule_of(kH200, moe_of(256, 32, 8, 4096, 4096)) == Schedule::kDeviceChooses);
+  assert(schedule_of(kH200, moe_of(512, 32, 8, 4096, 4096)) == Schedule::kPrefill);
 }
 
 bool takes_gemv(const Gpu& gpu, const MoeParams& p) {

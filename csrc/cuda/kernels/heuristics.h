@@ -130,9 +130,10 @@ class Heuristics {
   }
 
   // Whether the decode kernel might win after all, on a rank's share of a layer. Asking costs some
-  // microseconds. Few experts for their top-k hint at a share, and justify that in a long call.
+  // microseconds, and more with each route. Few experts for their top-k only hint at a share, and
+  // justify that in a long call of few routes.
   bool may_be_mostly_elsewhere() const {
-    constexpr int kRanks = 8, kMaxRoutes = 4096;
+    constexpr int kRanks = 8, kMaxRoutes = 4096, kMaxHintedRoutes = 2048;
     constexpr float kLongClocks = 400000;
     const Routes& routes = p_.routing.routes;
     const Load load = p_.expected_load();
@@ -141,7 +142,7 @@ class Heuristics {
         !model.prefers_decode({ceil_div(load.rows, kRanks), load.groups}))
       return false;
     return routes.expert_offset > 0 || routes.mapped_ids > routes.routed ||
-           (routes.routed <= 4 * routes.top_k &&
+           (routes.routed <= 4 * routes.top_k && load.rows <= kMaxHintedRoutes &&
             model.prefill_clocks(load.groups, load.mean()) > kLongClocks);
   }
 
