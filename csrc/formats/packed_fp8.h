@@ -3,6 +3,8 @@
 // A cell belongs to one thread, thread 4 * quad + step of the tile. So a thread has whole blocks,
 // and makes one table of eight E4M3 magnitudes for each. The MMAs then take k in another order,
 // which the activations follow: see fp8_rows.cuh.
+//
+// Exported programs hold these bytes too, so any change to them must raise packed::kVersion.
 #pragma once
 
 #include "formats/packed.h"

@@ -36,6 +36,17 @@ def build(nvcc, source, library):
     )
 
 
+def commands_of(check, architecture, sanitizer, cases, replays, ranks):
+    """By title."""
+    if check in ("replays", "ranks"):
+        return {check: [replays if check == "replays" else ranks]}
+    tool = [sanitizer, "--tool", check, "--error-exitcode", "1", "--print-limit", "20"]
+    watched = [*tool, cases, "core" if architecture else "all"]
+    if check == "racecheck":  # by far the slowest
+        return {check: watched}
+    return {check: [*watched, "full"], f"{check} of ranks": [*tool, ranks, "6"]}
+
+
 def outcome_of(command, settings, seconds):
     # In a group of its own, so that a kernel that hangs does not outlive the tool that watches it.
     with subprocess.Popen(command, env=os.environ | settings, start_new_session=True) as process:
@@ -56,7 +67,7 @@ def main():
     nvcc = compiler.nvcc() or sys.exit("nvcc was not found: put it on PATH, or set CUDA_HOME")
     library = kernels.find_kernels()
     sources = "every_kernel.cc", "replays.cu", "simulated_ranks.cu"
-    cases, replays, ranks = (build(nvcc, HERE / name, library) for name in sources)
+    programs = [build(nvcc, HERE / name, library) for name in sources]
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(
         Path(nvcc).with_name("compute-sanitizer")
     )
@@ -69,13 +80,7 @@ def main():
     results = []
     for check in options.checks:
         for architecture in ARCHITECTURES:
-            tool = [sanitizer, "--tool", check, "--error-exitcode", "1", "--print-limit", "20"]
-            watched = [*tool, cases, "core" if architecture else "all"]
-            commands = {
-                "replays": {check: [replays]},
-                "ranks": {check: [ranks]},
-                "racecheck": {check: watched},  # which is by far the slowest
-            }.get(check, {check: [*watched, "full"], f"{check} of ranks": [*tool, ranks, "6"]})
+            commands = commands_of(check, architecture, sanitizer, *programs)
             settings = {
                 "LD_LIBRARY_PATH": libraries,
                 "PADDLE_MOE_OPS_FORCE_ARCH": architecture,

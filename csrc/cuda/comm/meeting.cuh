@@ -35,7 +35,8 @@ class Meeting {
   MOE_DEVICE void announce(uint32_t signature, int tokens) const {
     const Announcement word{static_cast<uint16_t>(round_), static_cast<uint16_t>(tokens),
                             signature};
-    signal(is_peer(), peers_.signals(peer()).announced + peers_.rank, bit_cast<uint64_t>(word));
+    ptx::warp_release_system_if(is_peer(), peers_.signals(peer()).announced + peers_.rank,
+                                bit_cast<uint64_t>(word));
   }
 
   // Lane r gets the tokens of rank r.
@@ -51,7 +52,7 @@ class Meeting {
 
   // Each lane that is `wanted` signals a row of some rank's inbox.
   MOE_DEVICE void signal_row(bool wanted, int rank, int row) const {
-    signal(wanted, peers_.signals(rank).arrived + row, round_);
+    ptx::warp_release_system_if(wanted, peers_.signals(rank).arrived + row, round_);
   }
 
   // Each lane waits for a row of this rank's.
@@ -60,7 +61,8 @@ class Meeting {
   }
 
   MOE_DEVICE void finish(bool wanted = true) const {
-    signal(wanted && is_peer(), peers_.signals(peer()).finished + peers_.rank, round_);
+    ptx::warp_release_system_if(wanted && is_peer(), peers_.signals(peer()).finished + peers_.rank,
+                                round_);
   }
 
   [[nodiscard]] MOE_DEVICE Fault await_finish() const {
@@ -90,10 +92,6 @@ class Meeting {
   MOE_DEVICE int peer() const { return min(lane_id(), peers_.ranks - 1); }
   MOE_DEVICE bool is_peer() const { return lane_id() < peers_.ranks; }
   MOE_DEVICE Signals& own() const { return peers_.signals(peers_.rank); }
-
-  static MOE_DEVICE void signal(bool wanted, uint64_t* to, uint64_t word) {
-    ptx::warp_release_system_if(wanted, to, word);
-  }
 
   static MOE_DEVICE Fault blame(Fault::Cause cause, int rank, bool guilty) {
     const uint8_t ranks = __reduce_or_sync(kAllLanes, guilty << rank);

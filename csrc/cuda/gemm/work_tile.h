@@ -26,11 +26,11 @@ struct alignas(16) Span {
 struct WorkTile {
   TokenTile tile;
   Span span;
-  int gemm;  // kMaxGemms once the work has run out
-  int16_t range,
-      peers;    // Stream-K: its buffer, and how many of the next have the rest of this pass
-  int counter;  // where the first GEMM counts the n-tiles that it has stored for these tokens,
-  int quota;    // and the count that the second waits for
+  int gemm;       // kMaxGemms once the work has run out
+  int16_t range;  // Stream-K: its buffer,
+  int16_t peers;  // and how many of the next have the rest of this pass
+  int counter;    // where the first GEMM counts the n-tiles that it has stored for these tokens,
+  int quota;      // and the count that the second waits for
 };
 
 }  // namespace moe::cuda

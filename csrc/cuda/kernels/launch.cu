@@ -51,11 +51,11 @@ void launch_pair(const Launcher& on, const Problem& problem, const Workspace& wo
   const Heuristics heuristics(problem, KernelPair::of<Decode, Prefill>(), on.gpu());
   const Schedule schedule = forced_schedule().value_or(heuristics.choose());
   const bool device_chooses = schedule == Schedule::kDeviceChooses;
-  const auto try_small =
-      heuristics.saturates_memory() ? try_decode<Saturating, Prefill> : try_decode<Small, Prefill>;
-  if (schedule == Schedule::kDecode && heuristics.has_few_routes() &&
-      try_small(on, problem, workspace, false))
-    return;
+  if (schedule == Schedule::kDecode && heuristics.has_few_routes()) {
+    const auto try_small = heuristics.saturates_memory() ? try_decode<Saturating, Prefill>
+                                                         : try_decode<Small, Prefill>;
+    if (try_small(on, problem, workspace, false)) return;
+  }
   if (schedule != Schedule::kPrefill &&
       try_decode<Decode, Prefill>(on, problem, workspace, device_chooses) && !device_chooses)
     return;
