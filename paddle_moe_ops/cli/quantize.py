@@ -4,6 +4,7 @@ The other tensors and files are copied, FP8 matrices as bfloat16. DST gets its c
 once it is complete.
 """
 
+import logging
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
@@ -31,6 +32,7 @@ def run(options: Namespace) -> int:
     _build.build()  # which has the cure if Paddle is missing
     import paddle
 
+    logging.root.setLevel(logging.WARNING)  # Paddle sets INFO, which prints every hub request
     try:
         paddle.set_device(options.device)
     except ValueError as error:

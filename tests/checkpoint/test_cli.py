@@ -1,6 +1,7 @@
 import cProfile
 import importlib
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -65,6 +66,15 @@ def test_quantize_reports_an_error_in_a_line(command, tmp_path):
     assert command("quantize", source, tmp_path) == (1, f"error: {source} is quantized already\n")
     status, text = command("quantize", source, tmp_path, "--device", "abacus")
     assert (status, text[:23]) == (1, "error: --device abacus:")
+
+
+def test_quantize_logs_warnings_but_no_requests(command, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)  # as importing Paddle does
+    monkeypatch.setattr(os, "fsync", lambda _: logging.getLogger("httpx").info("HTTP Request"))
+    ((folder := copy_of("mixtral_bf16", tmp_path)) / "pytorch_model.bin").touch()
+    assert command("quantize", folder, tmp_path / "out")[0] == 0
+    assert "pytorch_model.bin" in caplog.text
+    assert "HTTP Request" not in caplog.text
 
 
 def test_quantize_cleans_up_when_it_is_terminated(command, tmp_path, monkeypatch):
