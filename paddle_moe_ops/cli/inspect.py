@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     try:
-        if not (is_hub_id(options.path) or expand_home(options.path).is_dir()):
+        if not (is_hub_id(options.path) or expand_home(options.path).exists()):
             raise CheckpointError(f"{options.path} is not a folder")
         report = _examine(Checkpoint(options.path, revision=options.revision))
     except CheckpointError as error:
@@ -216,7 +216,8 @@ def _print_block(c: MoEConfig, layers: str) -> None:
         + (images if c.num_image_experts else ""),
     )
     routing = {
-        f"top {c.top_k} by {c.scoring}": True,
+        f"top {c.top_k} by {c.scoring}": not c.hash_vocab_size,
+        f"{c.top_k} by the token's id, weighed by {c.scoring}": bool(c.hash_vocab_size),
         f"in {c.topk_group} of {c.n_group} groups": c.n_group > 1,
         "with a correction bias": c.correction_bias,
         "renormalized": c.renormalize,

@@ -171,6 +171,16 @@ def test_inspect_describes_and_needs_no_paddle():
         assert line in done.stdout.splitlines()
 
 
+def test_inspect_says_how_a_hash_layer_routes(command):
+    status, text = command("inspect", CHECKPOINTS.parent / "hash_layer")
+    assert (status, "routing:  3 by the token's id, weighed by sqrtsoftplus," in text) == (0, True)
+
+
+def test_inspect_given_a_file_asks_for_its_folder(command):
+    status, text = command("inspect", CHECKPOINTS / "mixtral_modelopt/config.json")
+    assert (status, "is a file: give the folder" in text) == (1, True)
+
+
 def test_inspect_as_json(command, tmp_path):
     status, text = command("inspect", "--json", folder := copy_of("mixtral_modelopt", tmp_path))
     report = json.loads(text)
