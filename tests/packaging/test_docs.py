@@ -17,7 +17,11 @@ from tensors import DATA, GPU, assert_close, floats
 from paddle_moe_ops.cli import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = {p.name: p for p in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]}
+PAGES = {
+    page.name: page
+    for pattern in ("README.md", "CHANGELOG.md", "docs/**/*.md")
+    for page in sorted(ROOT.glob(pattern))
+}
 FENCES = "python" if paddle.__version__ < "3" else "python|py"
 ON_RANKS, WITH_PADDLEFORMERS = "parallelism.md", "paddleformers.md"
 
