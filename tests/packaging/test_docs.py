@@ -102,6 +102,7 @@ def test_the_paddleformers_example(cpu, monkeypatch, tmp_path):
     names = run(WITH_PADDLEFORMERS)
     assert names["tokens"].shape == [1, 8]
     assert names["swapped"] == ["model.layers.1.mlp", "model.layers.2.mlp"]
+    assert names["logits"].shape == [1, 3, 64]
 
 
 def test_the_commands_run_on_a_tiny_granite(cpu, monkeypatch, tmp_path):
