@@ -112,7 +112,7 @@ def test_the_commands_run_on_a_tiny_granite(cpu, monkeypatch, tmp_path):
     Path("ibm-granite/granite-3.1-1b-a400m-instruct").symlink_to(
         DATA / "checkpoints/granitemoe_bf16"
     )
-    commands = re.findall(r"(?m)^python -m paddle_moe_ops (.*)", examples("checkpoints.md", "bash"))
+    commands = re.findall(r"(?m)^paddle-moe-ops (.*)", examples("checkpoints.md", "bash"))
     assert [main(shlex.split(command)) for command in commands] == [0, 0]
 
 
