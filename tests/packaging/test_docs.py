@@ -17,7 +17,11 @@ from tensors import DATA, GPU, assert_close, floats
 from paddle_moe_ops.cli import main
 
 ROOT = Path(__file__).parents[2]
-PAGES = {p.name: p for p in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]}
+PAGES = {
+    page.name: page
+    for pattern in ("README.md", "CHANGELOG.md", "docs/**/*.md")
+    for page in sorted(ROOT.glob(pattern))
+}
 FENCES = "python" if paddle.__version__ < "3" else "python|py"
 ON_RANKS, WITH_PADDLEFORMERS = "parallelism.md", "paddleformers.md"
 
@@ -98,6 +102,7 @@ def test_the_paddleformers_example(cpu, monkeypatch, tmp_path):
     names = run(WITH_PADDLEFORMERS)
     assert names["tokens"].shape == [1, 8]
     assert names["swapped"] == ["model.layers.1.mlp", "model.layers.2.mlp"]
+    assert names["logits"].shape == [1, 3, 64]
 
 
 def test_the_commands_run_on_a_tiny_granite(cpu, monkeypatch, tmp_path):
@@ -107,7 +112,7 @@ def test_the_commands_run_on_a_tiny_granite(cpu, monkeypatch, tmp_path):
     Path("ibm-granite/granite-3.1-1b-a400m-instruct").symlink_to(
         DATA / "checkpoints/granitemoe_bf16"
     )
-    commands = re.findall(r"(?m)^python -m paddle_moe_ops (.*)", examples("checkpoints.md", "bash"))
+    commands = re.findall(r"(?m)^paddle-moe-ops (.*)", examples("checkpoints.md", "bash"))
     assert [main(shlex.split(command)) for command in commands] == [0, 0]
 
 
