@@ -31,19 +31,29 @@ def case(name, dtype="float32", shape=(16,)):
     return inputs, out.reshape(*shape, 96)
 
 
-@pytest.mark.parametrize("dtype", [*HALF_TYPES, "float32"])
-@pytest.mark.parametrize("name", [*COMPOSED, ERNIE])
-def test_against_transformers(name, dtype):
-    block, (inputs, out) = (
-        NVFP4MoE.from_pretrained(CHECKPOINTS / name, 0),
-        case(name, dtype, (2, 8)),
-    )
+def assert_equals_transformers(name, dtype, **options):
+    block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, 0, **options)
+    inputs, out = case(name, dtype, (2, 8))
     # Gemma's norm is one more rounding, and Paddle 2 rounds to bfloat16 by truncating.
     tolerance = TOLERANCE[dtype] * (1.5 if "gemma" in name else 1)
     assert_close(block(**inputs), out, dtype, tolerance=tolerance)
     ids = block.route(inputs["x"])[0].numpy().reshape(16, -1)
     np.testing.assert_array_equal(np.sort(ids), expected_of(name)[1]["topk_ids"])
     assert block(**{key: t[:0] for key, t in inputs.items()}).shape == [0, 8, 96]
+
+
+@pytest.mark.parametrize("dtype", [*HALF_TYPES, "float32"])
+@pytest.mark.parametrize("name", [*COMPOSED, ERNIE])
+def test_against_transformers(name, dtype):
+    assert_equals_transformers(name, dtype)
+
+
+@pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2's own kernels do not run on Hopper")
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("name", [*COMPOSED, ERNIE])
+def test_on_a_gpu(gpu, name, dtype, batch_invariant):
+    assert_equals_transformers(name, dtype, batch_invariant=batch_invariant)
 
 
 @pytest.mark.parametrize("name", [*COMPOSED, ERNIE])
