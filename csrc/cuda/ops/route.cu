@@ -50,7 +50,7 @@ __device__ __noinline__ void compute_gate(const GateParams p, int64_t token) {
 template <typename T, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarpSize) route_kernel(const RouteParams p) {
   __shared__ TopKLists<kPerLane> lists[kWarps];
-  const int warp = threadIdx.x / kWarpSize;
+  const int warp = uniform(threadIdx.x / kWarpSize);
   const int64_t token = int64_t{blockIdx.x} * kWarps + warp;
   if (p.next == RouteParams::kIndependent) ptx::pdl_launch_dependents();
   // The logits' kernel let this one start only after it had waited for x itself.
