@@ -251,6 +251,7 @@ void the_faster_kernel_is_chosen() {
   assert(decodes(kH100, moe_of(192, 512, 10, 4096, 128)));
   assert(!decodes(kH200, moe_of(1024, 128, 4, 6144, 384)));
   assert(!decodes(kH200, moe_of(512, 128, 8, 2048, 96)));
+  assert(!decodes(kH200, moe_of(1024, 256, 8, 2048, 512)));
 }
 
 void the_decode_kernel_saturates_the_memory_of_an_h100() {

@@ -149,7 +149,8 @@ class Heuristics {
   CostModel cost_model() const {
     CostModel model{decode_.costs, prefill_.costs,
                     decode_.weight_tile_bytes / kTileMmas / gpu_.bytes_per_clock};
-    model.sorting = p_.routing.tokens ? 3.5f : 0;
+    // W4A8 sorts while its input is being rounded.
+    model.sorting = !p_.routing.tokens ? 0 : p_.gemms[0].weights.w4a8 ? 3.5f : 5;
     model.chained = p_.num_gemms > 1;
     model.waves = static_cast<float>(tiling(0, prefill_).passes) / gpu_.multiprocessors;
     for (int g = 0; g < p_.num_gemms; ++g) {

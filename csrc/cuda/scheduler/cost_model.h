@@ -44,7 +44,7 @@ struct CostModel {
   }
 
   MOE_INLINE float prefill_clocks(int groups, int mean) const {
-    constexpr float kLaunches = 11000;  // the planner, the uneven end and the finalize
+    constexpr float kLaunches = 11500;  // the planner, the uneven end and the finalize
     const int tiles = ceil_div(mean, prefill.tile_tokens);
     // Work tiles run in waves. A second GEMM fills the last wave of the first.
     const float busy = waves * groups * tiles,
