@@ -70,7 +70,8 @@ def _inverse_rms(x: Tensor, eps: float, batch_invariant: bool) -> Tensor:
         squares = squares.astype("bfloat16")  # which, unlike float16, has the range
     ones = paddle.ones([1, hidden], "float32").astype(squares.dtype)
     total = F.router_logits(squares, ones, batch_invariant=True)
-    return paddle.rsqrt(total / hidden + eps)
+    # On the CPU, float32's root is approximate in whole vectors, and exact in the rest.
+    return paddle.rsqrt((total / hidden + eps).astype("float64")).astype("float32")
 
 
 def image_mask(x: Tensor, token_type_ids: Tensor) -> Tensor:

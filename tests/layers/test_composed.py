@@ -10,7 +10,7 @@ import reference
 from files import CHECKPOINTS, COMPOSED, altered, copy_of, edit, expected_of
 from invariance import every_call_asks
 from layouts import as_transformers_5_holds_ernie_vl, relayout
-from tensors import HALF_TYPES, TOLERANCE, assert_close, tensor
+from tensors import HALF_TYPES, TOLERANCE, assert_close, floats, tensor
 
 from paddle_moe_ops.checkpoint import quantize_checkpoint
 from paddle_moe_ops.cli import main
@@ -54,6 +54,8 @@ def test_against_transformers(name, dtype):
 @pytest.mark.parametrize("name", [*COMPOSED, ERNIE])
 def test_on_a_gpu(gpu, name, dtype, batch_invariant):
     assert_equals_transformers(name, dtype, batch_invariant=batch_invariant)
+    if batch_invariant:
+        assert_rows_keep_their_bits(name, dtype)
 
 
 @pytest.mark.parametrize("name", [*COMPOSED, ERNIE])
@@ -63,6 +65,24 @@ def test_states_copies_and_batch_invariance(name):
     assert fresh.set_state_dict(block.state_dict()) == ([], [])
     with every_call_asks(True):
         assert_close(copy.deepcopy(fresh)(**inputs), out, "float32")
+
+
+def assert_rows_keep_their_bits(name, dtype):
+    block = NVFP4MoE.from_pretrained(CHECKPOINTS / name, 0, batch_invariant=True)
+    x = np.random.default_rng(0).standard_normal((256, 96))
+
+    def run(rows):
+        types = {"token_type_ids": tensor(np.arange(256)[rows] % 3)} if name == ERNIE else {}
+        return floats(block(tensor(x[rows], dtype), **types))
+
+    in_threes = [run(slice(first, first + 3)) for first in range(0, 256, 3)]
+    np.testing.assert_array_equal(np.concatenate(in_threes), run(slice(None)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("name", [*COMPOSED, ERNIE])
+def test_a_token_has_the_same_bits_in_any_batch(name, dtype):
+    assert_rows_keep_their_bits(name, dtype)
 
 
 @pytest.mark.skipif(paddle.__version__ < "3", reason="needs Paddle 3's static graphs")
