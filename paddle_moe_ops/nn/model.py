@@ -54,8 +54,7 @@ def load_model(
     moe_layers = [layer for layer in checkpoint.moe_layers() if layer < len(layers)]
     if not moe_layers:
         raise CheckpointError(f"{checkpoint.folder.name} has no MoE layer")
-    if config.get("swiglu_limit") and len(moe_layers) < len(layers):
-        raise CheckpointError("config.json has swiglu_limit, but a dense MLP cannot be clamped")
+    models.require_alike_layers(config, len(layers), moe_layers)
     folder, file = checkpoint.folder, models.GENERATION_CONFIG
     generation = folder.read_json(file) if folder.find(file) else {}
     model.generation_config = models.generation_config(generation)

@@ -187,6 +187,14 @@ def test_a_head_in_nvfp4(copy):
     np.testing.assert_allclose(loaded(name, folder).lm_head.weight.numpy(), q.decode(), 1e-6)
 
 
+def test_the_blocks_follow_settings_that_differ_by_layer(copy):
+    config = json.loads((MODELS / ERNIE / "config.json").read_text())
+    own = {key: config[key] for key in ("moe_k", "rms_norm_eps")}
+    by_layer = dict.fromkeys(range(config["num_hidden_layers"]), own)
+    edit((folder := copy(ERNIE)) / "config.json", moe_k=1, per_layer_config=by_layer)
+    assert_equals_transformers(loaded(ERNIE, folder), ERNIE)
+
+
 def test_a_stored_head_is_not_tied(copy):
     edit((folder := copy(QWEN)) / "config.json", tie_word_embeddings=True)
     assert_equals_transformers(loaded(QWEN, folder), QWEN)
@@ -289,6 +297,12 @@ def test_other_classes_are_refused():
         ({"use_sliding_window": True}, "use_sliding_window, which is not supported"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope_scaling of type 'dynamic'"),
         ({"swiglu_limit": 1}, "a dense MLP cannot be clamped"),
+        ({"swiglu_limits": [1, 1, 0]}, r"swiglu_limits\[[01]\], but a dense MLP cannot be clamped"),
+        (
+            {"per_layer_config": {"2": {"rope_theta": 5}}},
+            r"\[2\].rope_theta, but .* for all layers",
+        ),
+        ({"rms_norm_eps_per_layer": [1e-6, 1, 1]}, "takes one rms_norm_eps for all layers"),
         ({"num_key_value_heads": 0}, "cannot build .* from config.json: ZeroDivisionError"),
         ({"num_key_value_heads": 4}, r"k_proj.weight has shape \[32, 32\], but .* \[64, 32\]"),
         ({"vocab_size": 41}, r"embed_tokens.weight has shape \[40, 32\]"),

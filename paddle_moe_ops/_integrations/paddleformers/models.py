@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import paddle
@@ -13,6 +14,7 @@ from paddle_moe_ops._integrations.paddleformers.overrides import (
     override,
 )
 from paddle_moe_ops.checkpoint import CheckpointError
+from paddle_moe_ops.checkpoint.by_layer import own_settings
 from paddle_moe_ops.checkpoint.config import section
 
 
@@ -47,6 +49,12 @@ _FOR_INFERENCE = {
     "moe_group": "dummy",
     "use_cache": True,
 }
+# What PaddleFormers takes once for all layers, and no tensor's shape would show to be wrong.
+_SAME_IN_ALL_LAYERS = (
+    *("rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_factor", "rope_interleave"),
+    *("sliding_window", "use_sliding_window", "rms_norm_eps"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 _LATENT_EPSILON = 1e-6  # of DeepSeek's two inner norms, whatever rms_norm_eps is
 
 
@@ -90,6 +98,23 @@ def build(model_class: Any, given: dict[str, Any], dtype: str, *, has_head: bool
         for layer in built.model.layers:
             _mend_latent_attention(layer.self_attn)
     return built
+
+
+def require_alike_layers(given: dict[str, Any], layers: int, moe_layers: Container[int]) -> None:
+    """Only the MoE blocks can follow settings that differ by layer, or be clamped."""
+    # Or else the model's own rope_parameters would pass for a table of layers.
+    tables = {key: value for key, value in given.items() if key not in _SAME_IN_ALL_LAYERS}
+    for layer in range(layers):
+        dense = () if layer in moe_layers else ("swiglu_limit", "hidden_act")
+        own, places = own_settings(tables, layer, (*_SAME_IN_ALL_LAYERS, *dense))
+        if dense and own.pop("swiglu_limit", given.get("swiglu_limit")):
+            place = places.get("swiglu_limit", "swiglu_limit")
+            raise CheckpointError(f"config.json has {place}, but a dense MLP cannot be clamped")
+        for key, value in own.items():
+            if value != given.get(key):
+                raise CheckpointError(
+                    f"config.json has {places[key]}, but the model takes one {key} for all layers"
+                )
 
 
 def generation_config(settings: dict[str, Any]) -> Any:
