@@ -6,6 +6,7 @@ A family says what a block computes, and adds its own names to those that all fa
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from paddle_moe_ops._format import BLOCK_SIZE
@@ -242,16 +243,17 @@ class Layout:
             interleaved=routed and self._family.stacks.interleaved,
         )
 
-    def _orient(self) -> bool:
-        """Marks the matrices that have K first. Returns whether those that stand alone do.
+    def _orient(self) -> set[bool]:
+        """Marks the matrices that have K first. Returns the orders shown by those that stand alone.
 
         Those are PyTorch's `[N, K]`, unless their shapes allow only Paddle's `[K, N]`. Stacks come
         in both orders, so a square one follows the block's others.
         """
         first = {role: self.expert(0, role) for role in self._experts}
         stacks = {role: self._fits(at) for role, at in first.items() if at.expert is not None}
-        alone = [at for at in first.values() if at.expert is None] or self.shared.values()
-        decided = {order for fits in map(self._fits, alone) if len(fits) == 1 for order in fits}
+        decided: set[bool] = set()
+        for fitting in (map(self._fits, alone) for alone in self._alone()):
+            decided = decided or {order for fits in fitting if len(fits) == 1 for order in fits}
         for locations in (self._experts, self.shared):
             for role, location in locations.items():
                 locations[role] = location._replace(transposed=decided == {True})
@@ -268,7 +270,13 @@ class Layout:
                 raise _either_order(first[role], "[experts, out, in]", "[experts, in, out]")
             transposed = fits == {True} or (len(fits) != 1 and orders == {True})
             self._experts[role] = self._experts[role]._replace(transposed=transposed)
-        return decided == {True}
+        return decided
+
+    def _alone(self) -> list[list[Location]]:
+        """The matrices in no stack: the first routed expert's, the shared and the latent ones."""
+        first = (self.expert(0, role) for role in self._experts)
+        routed = [at for at in first if at.expert is None]
+        return [routed, list(self.shared.values()), list(self.latent.values())]
 
     def _fits(self, location: Location) -> set[bool]:
         """The values of `transposed` that its tensors' shapes allow."""
@@ -290,16 +298,21 @@ class Layout:
             return (orders(names.block_scales, BLOCK_SIZE) if has_scales else set()) or {False}
         return fits
 
-    def _router(self, linears_are_transposed: bool) -> Location:
+    def _router(self, linear_orders: set[bool]) -> Location:
         names = ["gate.weight_1"] if self._images else [self._family.router, *_ROUTERS]
         names += [self._scope + name for name in _ROUTERS] if self._scope else []
         name = self._found("the router", names, lambda name: Names(name).all()) or names[0]
         location = Location(self._full(name), (self._config.num_experts, self._config.hidden_size))
         fits = self._fits(location)
-        if len(fits) == 2 and linears_are_transposed:
+        if len(fits) == 2 and linear_orders == {True}:
             raise _either_order(location, "[experts, hidden]", "[hidden, experts]")
         # Under its published names, ERNIE-4.5-VL has Paddle's order.
         is_paddles = bool(self._scope) and not self.is_scoped(location.weight)
+        if fits == {True} and not (linear_orders or is_paddles):
+            # Paddle's order may be the router's alone, or that of the square matrices too.
+            for at in chain.from_iterable(self._alone()):
+                if len(self._fits(at)) == 2:
+                    raise _either_order(at, "[out, in]", "[in, out], the router's order")
         return location._replace(transposed=fits == {True} or (len(fits) == 2 and is_paddles))
 
 

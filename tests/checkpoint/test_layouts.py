@@ -166,6 +166,27 @@ def test_square_stacks_are_refused_unless_another_tensor_tells(tmp_path):
     np.testing.assert_array_equal(*(NVFP4MoE.from_pretrained(f, 0)(x).numpy() for f in folders))
 
 
+def test_square_experts_beside_a_router_in_paddles_order_are_refused(tmp_path):
+    with altered(folder := copy_of(MIXTRAL, tmp_path)) as tensors:
+        tensors |= {name: t[:32, :32].T for name, t in tensors.items()}
+    edit(folder / "config.json", hidden_size=32)
+    assert_refused(folder, "experts.0.w1.weight", "[out, in]", "[in, out]")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_square_experts_follow_the_shared_ones(tmp_path, transposed):
+    with altered(folder := copy_of(name := "ernie4_5_moe_bf16", tmp_path)) as tensors:
+        for key, t in tensors.items():
+            if "experts." in key:  # neurons of zeros triple the width, and change no result
+                axis = int("down_proj" in key)
+                tensors[key] = np.concatenate([t, np.zeros_like(t), np.zeros_like(t)], axis)
+            elif key.endswith(".gate.weight"):
+                tensors[key] = t.T
+        relayout(tensors, transposed=transposed)
+    edit(folder / "config.json", moe_intermediate_size=96)
+    assert_loads(folder, name)
+
+
 def test_two_scales_for_two_experts(tmp_path):
     name = f"{BLOCK}.experts.gate_up_proj_weight_scale_2"
     with altered(folder := changed("olmoe_modelopt", tmp_path, **LAYOUTS["stacks"])) as tensors:
