@@ -43,6 +43,16 @@ def decode_at(
     are_exponents = shards.dtype(name) in ("U8", "F8_E8M0")  # which no producer stores as divisors
     scales = _matrix_scales(shards, name, location, are_exponents)
     tall, wide = (block or BLOCK)[:: -1 if location.transposed else 1]  # it is in the file's order
+    if location.parts > 1 and scales.ndim > 1 and scales.size == location.parts:
+        # Only block-wise FP8 has a block size in its config, exponents, or this name.
+        is_blockwise = block or are_exponents or name.endswith("_scale_inv")
+        if (len(scales), scales.size // len(scales)) != (-(-n // tall), -(-k // wide)):
+            scales = scales.ravel()  # no grid of blocks, so one for gate and one for up
+        elif len(scales) == 1 and not is_blockwise and scales.min() != scales.max():
+            raise CheckpointError(
+                f"{name} has shape {list(shards.entry(name).shape)}, which fits both a scale "
+                f"each for gate and up, and one for each block of {wide} inputs"
+            )
     is_tiled = scales.ndim > 1 and math.prod(scales.shape[1:]) == -(-k // wide)
     scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
     rows = _row_tiles(name, location, len(scales), tall, is_tiled)

@@ -168,12 +168,19 @@ class MoEReader:
 
     def stack(self, role: Role) -> Stored:
         """The float tensor `[E, N, K]` that holds this projection, if `is_stacked`."""
-        first = self.layout.expert(0, role)._replace(part=0, parts=1)
+        first = self.layout.expert(0, role)
         if not self._is_fp8(first.weight):
-            return read_part(self._shards, first)
-        experts = [first._replace(expert=expert) for expert in range(first.shape[0])]
-        stack = Deferred(first.shape, lambda: np.stack(list(map(self._decode, experts))))
-        return Stored(first.weight, stack)
+            return read_part(self._shards, first._replace(part=0, parts=1))
+
+        def decode() -> NDArray[np.float32]:
+            stack = np.empty(first.shape, np.float32)
+            # Part by part, since gate and up may each have scales of their own.
+            for expert, part in np.ndindex(len(stack), first.parts):
+                at = first._replace(expert=expert, part=part)
+                stack[expert, at.rows] = self._decode(at)
+            return stack
+
+        return Stored(first.weight, Deferred(first.shape, decode))
 
     def biases(self, role: Role) -> NDArray[np.float32] | None:
         """`[E, N]`, of the routed experts."""
