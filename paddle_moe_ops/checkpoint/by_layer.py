@@ -67,6 +67,8 @@ def _candidates(
         key = _PLURALS.get(name, name.removesuffix("_per_layer"))
         if name in _OVERRIDES or key in keys:
             index, may_end = layer, draft is not None
+            if isinstance(table, list) and count and len(table) < count:
+                _require_dense_layers(name, key, table, count)
         elif draft is not None and name.removeprefix("mtp_") in _OVERRIDES:
             index, may_end = draft, False
         else:
@@ -76,6 +78,21 @@ def _candidates(
                 yield f"{name}[{index}]", key, entry
             else:
                 yield from _flattened(f"{name}[{index}]", entry, keys)
+
+
+def _require_dense_layers(name: str, key: str, table: list[Any], count: int) -> None:
+    """Refuses a short list, unless an entry for a layer without experts shows that none is skipped.
+
+    A list of the MoE layers alone would give each layer the entry of another.
+    """
+    is_size = key in (*EXPERT_COUNT, *TOP_K, *EXPERT_WIDTH)
+    kinds = (entry.get("block_type") for entry in table if isinstance(entry, dict))
+    has_dense = (is_size and 0 in table) or any(kind not in (None, "moe") for kind in kinds)
+    if not has_dense and any(entry != table[0] for entry in table):
+        raise CheckpointError(
+            f"config.json lists {len(table)} layers in {name}, which fits both the first of its "
+            f"{count} layers and the MoE layers alone: give each layer an entry, dense ones too"
+        )
 
 
 def _entries(name: str, table: list[Any] | dict[str, Any], index: int, may_end: bool) -> list[Any]:

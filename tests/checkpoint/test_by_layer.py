@@ -100,9 +100,20 @@ def test_a_refusal_names_the_place(folder, changes, message):
         NVFP4MoE.from_pretrained(folder, 1)
 
 
-def test_a_list_that_may_count_only_the_moe_layers(folder):
+@pytest.mark.parametrize("layer", [1, 2])
+def test_a_list_that_may_count_only_the_moe_layers(folder, layer):
     with altered(folder) as tensors:
         rename(tensors, r"layers\.1", "layers.2")
+        rename(tensors, r"layers\.0", "layers.1")
     edit(folder / "config.json", num_hidden_layers=3, num_experts_per_tok_per_layer=[5, 2])
     with pytest.raises(CheckpointError, match="lists 2 layers in num_experts_per_tok_per_layer"):
-        NVFP4MoE.from_pretrained(folder, 2)
+        NVFP4MoE.from_pretrained(folder, layer)
+
+
+def test_a_short_list_that_counts_a_dense_layer(folder):
+    with altered(folder) as tensors:
+        rename(tensors, r"layers\.1", "layers.2")
+        rename(tensors, r"layers\.0", "layers.1")
+    lists = {"num_experts_per_tok_per_layer": [0, 5, 2]}
+    edit(folder / "config.json", num_hidden_layers=9, per_layer_config={"2": STORED}, **lists)
+    assert_is_stored(folder, 2)
