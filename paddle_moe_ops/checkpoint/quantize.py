@@ -88,7 +88,9 @@ def quantize_checkpoint(
     if not readers:
         raise CheckpointError(f"{checkpoint.folder.name} has no MoE layer")
     for reader in readers.values():
-        reader.small_tensors()  # checks the router and the biases, which are otherwise only copied
+        # Checks the router, the biases and the latent projections, which are otherwise only copied.
+        reader.small_tensors()
+        reader.latent()
     reports = {layer: LayerReport() for layer in readers}
     others = _other_files(checkpoint)
     with staged(expand_home(destination)) as folder:
@@ -131,6 +133,9 @@ def _write_shards(
     layer_of = {name: layer for layer, reader in readers.items() for name in reader.tensors}
     file_of: dict[str, str] = {}
     others = FP8Source(checkpoint)
+    # Latent projections are read in the experts' order, and those are written as [N, K].
+    latent = (at for reader in readers.values() for at in reader.layout.latent.values())
+    transposed = {at.weight for at in latent if at.transposed}
     is_split, total_size, skipped = len(files) > 1, 0, set()
     for number, (source, names) in enumerate(files.items(), 1):
         # A job keeps its source file mapped, so only the layers in this shard get jobs.
@@ -143,7 +148,8 @@ def _write_shards(
             for job, report in jobs[name]:
                 tensors |= _run(job, method, report)
             if not jobs[name] and name not in others.scales:
-                tensors[name] = others.array(name)
+                array = others.array(name)
+                tensors[name] = dense(array.T) if name in transposed else array
             bar.update()
         skipped |= {n.rpartition(".")[0] for n, t in tensors.items() if _is_float_weight(n, t)}
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if is_split else SINGLE_FILE

@@ -235,3 +235,21 @@ def test_refusals(cpu, tmp_path):
     with pytest.raises(CheckpointError, match=r"gate\.weight is missing"):
         quantize_checkpoint(source, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_latent_projections_in_paddles_order_are_turned_with_the_experts(cpu, tmp_path):
+    with altered(source := copy_of(name := "nemotron_h_bf16", tmp_path)) as tensors:
+        latent = {key: t for key, t in tensors.items() if "latent_proj" in key}
+        tensors |= {key: t.T for key, t in tensors.items() if t.ndim == 2}
+    quantize_checkpoint(source, out := tmp_path / "out")
+    layer, expected = expected_of(name)
+    y = NVFP4MoE.from_pretrained(out, layer)(tensor(expected["x"])).numpy()
+    assert relative_error(y, expected["out"]) < 0.25
+    assert len(latent) == 2
+    assert digests(latent).items() <= digests(all_tensors(out)).items()
+
+    with altered(source) as tensors:
+        tensors |= latent
+    with pytest.raises(CheckpointError, match=r"fc1_latent_proj\.weight has shape"):
+        quantize_checkpoint(source, tmp_path / "mixed")
+    assert not (tmp_path / "mixed").exists()
