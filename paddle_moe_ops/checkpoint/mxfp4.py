@@ -52,6 +52,13 @@ def read(shards: Shards, tensors: Tensors, shape: tuple[int, ...], index: Any = 
             f"but config.json implies {k}"
         )
     blocks = k // MX_BLOCK_SIZE
+    for name, columns in zip(tensors, (k // 2, blocks), strict=True):
+        stored = shards.entry(name).shape
+        if stored == (*rows[:-1], columns, rows[-1]) != (*rows, columns):
+            raise CheckpointError(
+                f"{name} has shape {list(stored)}, so its axes are in the order [in, out], "
+                "but MXFP4 can be read only as [out, in]"
+            )
     row = (blocks, _BLOCK_BYTES) if tensors.codes.endswith("_blocks") else (k // 2,)
     codes = shards.read(tensors.codes, _CODES, (*rows, *row)).view(np.uint8).reshape(*rows, -1)
     scales = shards.read(tensors.scales, _EXPONENTS, (*rows, blocks)).view(np.uint8)

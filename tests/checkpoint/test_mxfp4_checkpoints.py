@@ -182,3 +182,15 @@ def test_inspect_counts_the_converted_size(capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert "format: MXFP4" in printed
     assert f"{size / 2**10:.1f} KiB of NVFP4 experts" in printed
+
+
+@pytest.mark.parametrize("name", DOWN)
+def test_paddles_order_is_named_as_the_cause(cpu, tmp_path, name):
+    with altered(folder := copy_of(name, tmp_path)) as tensors:
+        for key, array in tensors.items():
+            if "experts." in key and array.ndim > 1 and "bias" not in key:
+                tensors[key] = np.moveaxis(array, int(name == GPT_OSS), -1)
+    with pytest.raises(CheckpointError, match=r"axes are in the order \[in, out\]") as error:
+        load(folder, name)
+    assert "config.json" not in str(error.value)
+    assert main(["inspect", str(folder)]) == 1
