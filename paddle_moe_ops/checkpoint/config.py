@@ -145,6 +145,8 @@ def _architecture(model_type: str, family: Family, given: dict[str, Any]) -> Arc
     for key in filter(is_ambiguous.get, is_ambiguous):
         if config.get(key) is None:
             raise CheckpointError(f"config.json has {key} = null: give the model's number")
+    if moe.input_norm_eps == 0:
+        raise CheckpointError("config.json has rms_norm_eps = 0, but it must be positive")
     _require_routable(moe)
     if images:
         _require_routable(moe.of_images())

@@ -22,6 +22,7 @@ from paddle_moe_ops.checkpoint.config import LATENT_MODULES
 from paddle_moe_ops.checkpoint.folder import expand_home, is_hub_id
 from paddle_moe_ops.checkpoint.load import float_type_of
 from paddle_moe_ops.checkpoint.matrices import Matrices, Stored, read_input_scale
+from paddle_moe_ops.checkpoint.moe_config import require_runnable
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.checkpoint.shards import largest_magnitude
 from paddle_moe_ops.cli.text import print_fact, size
@@ -74,6 +75,8 @@ def _examine(checkpoint: Checkpoint) -> Report:
         with problems.noted():
             whole = MoEReader(checkpoint, layer)
             blocks[config := whole.stored_config()].append(layer)
+            with problems.noted():
+                require_runnable(config)
             for reader in whole.with_images():
                 needed += _check(reader, config.row_scales)
                 with w4a4_problems.noted():

@@ -22,6 +22,7 @@ from paddle_moe_ops._weights.submodules import require_widths
 from paddle_moe_ops.checkpoint import Checkpoint, MoEConfig
 from paddle_moe_ops.checkpoint.checkpoint import as_checkpoint
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
+from paddle_moe_ops.checkpoint.moe_config import require_compatible, require_runnable
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.distributed.expert_parallel import as_transport
@@ -215,9 +216,11 @@ class NVFP4MoE(PackedLayer):
         """
         require_method(method)
         reader = MoEReader(as_checkpoint(folder_or_hub_id, revision), layer)
-        config = asdict(reader.stored_config())
+        require_runnable(config := reader.stored_config())
         groups = {"tp_group": tp_group, "ep_group": ep_group, "ep_transport": ep_transport}
-        block = cls(**config, precision=precision, batch_invariant=batch_invariant, **groups)
+        block = cls(
+            **asdict(config), precision=precision, batch_invariant=batch_invariant, **groups
+        )
         block._load(reader, method)
         if reader.images:
             block.image._load(reader.images, method)
@@ -464,25 +467,11 @@ def _require_consistent(c: MoEConfig) -> None:
         raise ValueError(f"top_k must be 1 to num_experts = {c.num_experts}, but is {c.top_k}")
     if as_int("num_shared_experts", c.num_shared_experts) < 0:
         raise ValueError(f"num_shared_experts must not be negative, but is {c.num_shared_experts}")
-    if c.shared_gate and not c.num_shared_experts:
-        raise ValueError("shared_gate needs shared experts, but num_shared_experts is 0")
-    if c.shared_gate and c.weigh_inputs:
-        raise ValueError("shared_gate multiplies an output, so weigh_inputs must be False")
-    if c.limit is not None and not c.gated:
-        raise ValueError(f"the activation {c.activation!r} needs a gate, but gated is False")
-    if c.groups_by_best and (c.correction_bias or c.num_experts > 512 or c.top_k > 16):
-        raise ValueError("groups_by_best takes no correction bias, and top 16 of 512 at the most")
-    if c.input_norm_eps is not None and not as_float("input_norm_eps", c.input_norm_eps) > 0:
-        raise ValueError(f"input_norm_eps must be positive, but is {c.input_norm_eps}")
-    if c.image_intermediate_size is not None and not c.num_image_experts:
-        raise ValueError("image_intermediate_size needs image experts, but num_image_experts is 0")
+    if c.input_norm_eps is not None:
+        as_float("input_norm_eps", c.input_norm_eps)
     if c.hash_vocab_size is not None:
-        if (size := as_int("hash_vocab_size", c.hash_vocab_size)) <= 0:
-            raise ValueError(f"hash_vocab_size must be positive, but is {size}")
-        if c.correction_bias or c.n_group > 1 or c.num_image_experts or is_composed(c):
-            raise ValueError(
-                "a hash layer takes no correction bias, groups, norm, scales or image experts"
-            )
+        as_int("hash_vocab_size", c.hash_vocab_size)
+    require_compatible(c)
     modules = ["experts"] + ["shared_experts"] * bool(c.num_shared_experts)
     modules += ["image_experts"] * bool(c.num_image_experts)
     modules += LATENT_MODULES if c.latent_size else ()

@@ -3,6 +3,7 @@ import importlib
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,12 +12,15 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from files import CHECKPOINTS, INDEX, altered, copy_of, edit, reshard
+from files import CHECKPOINTS, INDEX, altered, copy_of, edit, expected_of, reshard
 
 from paddle_moe_ops import _build
+from paddle_moe_ops.checkpoint import CheckpointError, moe_config
 from paddle_moe_ops.cli import main
+from paddle_moe_ops.nn import NVFP4MoE
 
 pytestmark = pytest.mark.usefixtures("cpu")
+GLM = "glm4_moe_lite_modelopt"
 
 
 @pytest.fixture
@@ -155,6 +159,72 @@ def test_the_work_is_linear_in_the_layers(command, tmp_path, monkeypatch, name, 
     work(1)  # imports
     one, two, three = map(work, (10, 20, 30))
     np.testing.assert_allclose(three - two, two - one, rtol=0.02)
+
+
+def resized(name, parent, experts=None, shared=None, **settings):
+    """The first expert again and again. `shared` is the number of shared ones, and their type."""
+    with altered(folder := copy_of(name, parent)) as tensors:
+        for key, array in list(tensors.items()):
+            if experts and ".experts.0." in key:
+                tensors |= {key.replace("experts.0", f"experts.{e}"): array for e in range(experts)}
+            elif experts and ".gate." in key:
+                tensors[key] = np.resize(array, (experts, *array.shape[1:]))
+            elif shared and ".shared_experts." in key:
+                count, kind = shared
+                if array.ndim == 2:
+                    tensors[key] = np.tile(array, (1, count) if "down" in key else (count, 1))
+                if kind == "float" and (old := tensors.pop(key)).dtype == np.uint8:
+                    tensors[key] = np.full((len(old), 2 * old.shape[1]), 0.01, "f")
+    settings |= {"n_routed_experts": experts} if experts else {}
+    settings |= {"n_shared_experts": shared[0]} if shared else {}
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(settings)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "refusal"),
+    [
+        (GLM, {"experts": 64, "num_experts_per_tok": 32}, None),
+        (GLM, {"experts": 64, "num_experts_per_tok": 33}, "per token is 33"),
+        (GLM, {"experts": 128, "n_group": 32, "topk_group": 4}, None),
+        (GLM, {"experts": 128, "n_group": 64, "topk_group": 4}, "n_group is 64"),
+        (GLM, {"experts": 1024}, None),
+        (GLM, {"experts": 1040}, "routed experts is 1040"),
+        (GLM, {"shared": (32, "nvfp4")}, None),
+        (GLM, {"shared": (33, "nvfp4")}, "shared experts is 33"),
+        (GLM, {"shared": (33, "float")}, None),
+        (GLM, {"swiglu_limit": 2.0**-126}, None),
+        (GLM, {"swiglu_limit": 1e-60}, "swiglu_limit is 1e-60"),
+        ("gemma4_modelopt", {"rms_norm_eps": 0}, "rms_norm_eps = 0"),
+        ("deepseek_v2_modelopt", {"experts": 64, "num_experts_per_tok": 17}, "top 16 of 512"),
+    ],
+)
+def test_inspect_and_the_layer_agree_at_the_limits(command, tmp_path, name, settings, refusal):
+    folder = resized(name, tmp_path, **settings)
+    status, text = command("inspect", folder)
+    assert (status, (refusal or "problems: none") in text) == (bool(refusal), True)
+    layer, expected = expected_of(name)
+    if refusal:
+        with pytest.raises(CheckpointError, match=refusal):
+            NVFP4MoE.from_pretrained(folder, layer)
+    else:
+        out = NVFP4MoE.from_pretrained(folder, layer)(paddle.to_tensor(expected["x"]))
+        assert np.isfinite(out.numpy()).all()
+
+
+def test_inspect_knows_the_limits_without_paddle(tmp_path):
+    done = without_paddle("inspect", resized(GLM, tmp_path, 64, num_experts_per_tok=40))
+    assert (done.returncode, "is 40, past the limit of 32" in done.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["Experts", "SharedExperts", "TopK", "ExpertGroups", "Width"])
+def test_the_limits_are_the_kernels(name):
+    header = (Path(__file__).parents[2] / "csrc/common/limits.h").read_text()
+    number, shift = re.search(rf"kMax{name} = (\d+)(?: << (\d+))?;", header).groups("0")
+    ours = getattr(moe_config, "MAX" + re.sub("(?=[A-Z])", "_", name).upper())
+    assert ours == int(number) << int(shift)
 
 
 def test_inspect_describes_and_needs_no_paddle():
