@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from paddle_moe_ops._format import BLOCK_SIZE
-from paddle_moe_ops.checkpoint.blocks import Block
+from paddle_moe_ops.checkpoint.blocks import SHARED_NAMES, Block
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES, Architecture
 from paddle_moe_ops.checkpoint.errors import CheckpointError, two_readings
 from paddle_moe_ops.checkpoint.families import PROJECTIONS, Family, Role
@@ -30,7 +30,6 @@ _ROUTER_BIASES = ("router.bias", "gate.bias")
 _CORRECTION_BIASES = tuple(
     module + _BIAS for module in ("gate.", "router.", "", "moe_statics.", "gate.moe_statics.")
 )
-_SHARED = ("shared_experts", "shared_expert", "shared_mlp")
 
 
 def _fused(gate_up: str, down: str) -> Scheme:
@@ -119,7 +118,7 @@ class Layout:
         if shared_width:
             assert family.shared
             schemes = _schemes(
-                family, [f"{name}.{{}}" for name in (family.shared.module, *_SHARED)]
+                family, [f"{name}.{{}}" for name in (family.shared.module, *SHARED_NAMES)]
             )
             for role, module in self._modules("the shared", schemes, _matrix_tensors).items():
                 self.shared[role] = self._locate(role, module, shared_width, c.hidden_size, False)
@@ -127,7 +126,7 @@ class Layout:
         if c.latent_size:
             shapes = (c.latent_size, c.hidden_size), (c.hidden_size, c.latent_size)
             for name, shape in zip(LATENT_MODULES, shapes, strict=True):
-                self.latent[name] = Location(f"{block.name}.{name}.weight", shape)
+                self.latent[name] = Location(self._full(f"{name}.weight"), shape)
         self.router = self._router(self._orient())
 
     def expert(self, number: int, role: Role) -> Location:
@@ -144,7 +143,7 @@ class Layout:
             return location.weight
         scope = self._scope if self.is_scoped(location.weight) else ""
         module = f"{scope}experts.{number if scope else self._first + number}"
-        return f"{self._block.name}.{module}.{self._family.projections[role]}.weight"
+        return self._full(f"{module}.{self._family.projections[role]}.weight")
 
     def router_bias(self) -> str | None:
         own = self._family.router_bias
@@ -160,7 +159,7 @@ class Layout:
         return bool(self._scope) and name.startswith(self._full(self._scope))
 
     def _full(self, name: str) -> str:
-        return f"{self._block.name}.{name}"
+        return self._block.full_name(name)
 
     def _of_expert(self, location: Location, number: int) -> Location:
         if location.expert is not None:
@@ -305,7 +304,7 @@ class Layout:
 
 def count_routed(shards: Shards, block: Block, family: Family) -> int | None:
     """The rows of the block's router, if it has one."""
-    routers = (Names(f"{block.name}.{name}", shards).codes for name in (family.router, *_ROUTERS))
+    routers = (Names(block.full_name(name), shards).codes for name in (family.router, *_ROUTERS))
     shapes = (shards.entry(name).shape for name in routers if name in shards)
     return next((shape[0] for shape in shapes if len(shape) == 2), None)
 

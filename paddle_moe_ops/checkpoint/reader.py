@@ -74,8 +74,10 @@ class MoEReader:
             raise TypeError(f"layer must be a layer's number, but is {layer!r}")
         self.checkpoint, self._shards = checkpoint, checkpoint.shards
         block = checkpoint._moe_block(layer)
-        self.block, self.tensors = block.name, [f"{block.name}.{name}" for name in block.tensors]
-        checkpoint.format.require_nvfp4(self.block)
+        self.block, self.tensors = block.name, list(map(block.full_name, block.tensors))
+        self._full = block.full_name
+        for module in (self.block, *map(self._full, sorted(block.beside))):
+            checkpoint.format.require_nvfp4(module)
         architecture = _architecture_of(checkpoint, int(layer))
         model_type, self.family, self.config, _ = architecture
         if self.config.hash_vocab_size and self.family.hash_table not in block.tensors:
@@ -119,7 +121,7 @@ class MoEReader:
         """`[1, H]`."""
         if not (self.config.shared_gate and self.family.shared):
             return None
-        name = f"{self.block}.{self.family.shared.gate}"
+        name = self._full(str(self.family.shared.gate))
         return self._floats(Location(name, (1, self.config.hidden_size)))
 
     def router_bias(self) -> NDArray[np.float32] | None:
@@ -141,7 +143,7 @@ class MoEReader:
         """`[V, k]`: the experts of each token id."""
         if not (vocabulary := self.config.hash_vocab_size):
             return None
-        name = f"{self.block}.{self.family.hash_table}"
+        name = self._full(str(self.family.hash_table))
         table = self._shards.read(name, ("I64", "I32", "I16"), (vocabulary, self.config.top_k))
         require_indices(name, table, self.config.num_experts)
         return table.astype(np.int32)
@@ -315,7 +317,7 @@ class MoEReader:
         return floats
 
     def _vector(self, tensor: str | None, size: int) -> NDArray[np.float32] | None:
-        return self._shards.read_float32(f"{self.block}.{tensor}", (size,)) if tensor else None
+        return self._shards.read_float32(self._full(tensor), (size,)) if tensor else None
 
     def _stored_bias(self) -> NDArray[np.float32]:
         assert self._own_bias
@@ -338,7 +340,7 @@ class MoEReader:
         family, layout, shards = self.family, self.layout, self._shards
         gate = family.shared.gate if family.shared and self.config.shared_gate else None
         large = (name for names in self._weight_names().values() for name in names)
-        for weight in (layout.router.weight, *([f"{self.block}.{gate}"] if gate else []), *large):
+        for weight in (layout.router.weight, *([self._full(gate)] if gate else []), *large):
             names = Names(weight, shards)
             if tensors := self._mxfp4(weight):
                 if names.codes in shards and names.codes != tensors.codes:
@@ -353,7 +355,7 @@ class MoEReader:
                 )
         table = family.hash_table if self.config.hash_vocab_size else None
         small = (family.input_norm, family.router_scale, family.expert_scales, table)
-        yield from (f"{self.block}.{name}" for name in small if name)
+        yield from (self._full(name) for name in small if name)
         yield from filter(None, [layout.router_bias()])
         bias = layout.correction_bias(self._own_bias) if self._own_bias else ""
         # config.json may turn the correction bias off, and leave its zeros in the files.
