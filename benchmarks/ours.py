@@ -1,6 +1,7 @@
 """This project's MoE, called through Paddle. PyTorch only supplies the data and the clock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -56,39 +57,52 @@ def random_block(shape: Shape, **options: Any) -> NVFP4MoE:
     return block
 
 
+@contextmanager
+def captured(
+    work: Callable[..., paddle.Tensor], *arguments: Any
+) -> Iterator[tuple[Callable[[], object], paddle.Tensor]]:
+    """A graph's replay and its result. Meanwhile PyTorch uses Paddle's stream."""
+    work(*arguments)
+    paddle.device.synchronize()
+    graph = CUDAGraph()
+    graph.capture_begin()
+    out = work(*arguments)
+    graph.capture_end()
+    with torch.cuda.stream(torch_stream(paddle.device.current_stream())):
+        yield graph.replay, out
+    graph.reset()
+
+
 def time_paddle(
     work: Callable[[], paddle.Tensor], before: Callable[[], object] | None = None
 ) -> tuple[float, np.ndarray]:
     """Microseconds, and what the last timed replay computed. `before` is `time_replays`'s."""
-    work()
-    paddle.device.synchronize()
-    graph = CUDAGraph()
-    graph.capture_begin()
-    out = work()
-    graph.capture_end()
-    with torch.cuda.stream(torch_stream(paddle.device.current_stream())):
-        microseconds = time_replays(graph.replay, before)
-    result = out.numpy()
-    graph.reset()
-    return microseconds, result
+    with captured(work) as (replay, out):
+        return time_replays(replay, before), out.numpy()
+
+
+def pack(shape: Shape, gate_up: Weight, down: Weight, **options: Any) -> F.PackedExperts:
+    def rows(weight: Weight, index: slice) -> F.NVFP4Tensor:
+        if weight.mxfp4:
+            codes, scales = weight.codes[:, index], weight.mxfp4_scales()[:, index]
+            return F.mxfp4_to_nvfp4(to_paddle(codes), to_paddle(scales))
+        parts = (weight.codes[:, index], weight.scales[:, index], weight.global_scale)
+        return F.NVFP4Tensor(*map(to_paddle, parts))
+
+    gate, up = slice(shape.intermediate), slice(shape.intermediate, None)
+    return F.pack_experts(
+        rows(gate_up, gate), rows(gate_up, up), rows(down, slice(None)), **options
+    )
 
 
 class Ours:
     def __init__(
         self, shape: Shape, gate_up: Weight, down: Weight, precision: str = "w4a16"
     ) -> None:
-        def rows(weight: Weight, index: slice) -> F.NVFP4Tensor:
-            if weight.mxfp4:
-                codes, scales = weight.codes[:, index], weight.mxfp4_scales()[:, index]
-                return F.mxfp4_to_nvfp4(to_paddle(codes), to_paddle(scales))
-            parts = (weight.codes[:, index], weight.scales[:, index], weight.global_scale)
-            return F.NVFP4Tensor(*map(to_paddle, parts))
-
-        gate, up = slice(shape.intermediate), slice(shape.intermediate, None)
-        self.experts = F.pack_experts(
-            rows(gate_up, gate),
-            rows(gate_up, up),
-            rows(down, slice(None)),
+        self.experts = pack(
+            shape,
+            gate_up,
+            down,
             up_input_scale=to_paddle(torch.tensor(UP_INPUT_SCALE)),
             down_input_scale=to_paddle(torch.tensor(DOWN_INPUT_SCALE)),
             precision=precision,

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from analysis import Row, cliffs
 from ours import Ours, time_paddle, to_paddle
-from problem import DEVICE, Shape, random_batch, random_layer, reference, shape_named
+from problem import DEVICE, MODELS, random_batch, random_layer, reference, shape_named
 from timing import REPLAYS, WARM_UP, floor_us, measure_machine
 from worker import CHECKED_ROWS
 
@@ -42,23 +42,6 @@ ROUTERS: dict[str, tuple[int, int, dict[str, Any]]] = {
     "dsv3-grouped": (256, 8, {"scoring": "sigmoid", "n_group": 8, "topk_group": 4}),
 }
 
-# Sizes alone: all run as gated SiLU experts. The largest models come as tensor-parallel shards.
-MODELS = {
-    "qwen3-30b-tp8": Shape(128, 8, 2048, 768 // 8),
-    "qwen3-235b": Shape(128, 8, 4096, 1536),
-    "qwen3-235b-tp8": Shape(128, 8, 4096, 1536 // 8),
-    "qwen3.5-122b-tp2": Shape(256, 8, 3072, 1024 // 2),
-    "qwen3.5-397b-tp8": Shape(512, 10, 4096, 1024 // 8),
-    "qwen3.6-35b": Shape(256, 8, 2048, 512),
-    "dsv4-flash-tp4": Shape(256, 6, 4096, 2048 // 4),
-    "kimi-k2.5-tp8": Shape(384, 8, 7168, 2048 // 8),
-    "glm-5-tp8": Shape(256, 8, 6144, 2048 // 8),
-    "minimax-m2.5-tp4": Shape(256, 8, 3072, 1536 // 4),
-    "minimax-m3-tp8": Shape(128, 4, 6144, 3072 // 8),
-    "gemma-4-26b": Shape(128, 8, 2816, 704),
-    "nemotron-nano": Shape(128, 6, 2688, 1856),
-    "nemotron-super-tp8": Shape(512, 22, 1024, 2688 // 8),  # its experts see the latent width
-}
 SWEPT_TOKENS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 50, 64, 96, 128, 192, 300)
 SWEPT_TOKENS += (384, 512, 768, 1024, 1536, 2048, 3072, 5000)
 
@@ -69,13 +52,9 @@ class Setting(NamedTuple):
     machine: dict[str, Any]
 
 
-def shape_of(label: str) -> Shape:
-    return MODELS.get(label) or shape_named(label)
-
-
 def time_moe(label: str, setting: Setting) -> Iterator[Row]:
     """Timed and checked like the cells of fused_moe.py."""
-    shape, most = shape_of(label), setting.tokens[-1]
+    shape, most = shape_named(label), setting.tokens[-1]
     weights = random_layer(shape)
     layer = Ours(shape, *weights)
     batch = random_batch(shape, min(most, DISTINCT_TOKENS), setting.skew)
@@ -131,7 +110,7 @@ def route(label: str, setting: Setting) -> Iterator[Row]:
 
 
 def host(label: str, setting: Setting) -> Iterator[Row]:
-    shape = shape_of(label)
+    shape = shape_named(label)
     experts = Ours(shape, *random_layer(shape)).experts
     for tokens in setting.tokens:
         x, ids, weights = map(to_paddle, random_batch(shape, tokens, setting.skew))
@@ -193,7 +172,7 @@ def main() -> int:
     args = parser.parse_args()
     for label in args.shapes or []:
         try:
-            shape_of(label)
+            shape_named(label)
         except (TypeError, ValueError):
             parser.error(f"a shape is a known name or E,k,H,I, not {label}")
     if args.tokens and min(args.tokens) < 1:

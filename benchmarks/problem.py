@@ -31,7 +31,24 @@ MXFP4_SHAPES = {
     "gpt-oss-120b": Shape(128, 4, 2880, 2880),
     "dsv4-flash-tp8": Shape(256, 6, 4096, 256),
 }
-NAMED_SHAPES = SHAPES | MXFP4_SHAPES
+# Sizes alone: all run as gated SiLU experts. The largest models come as tensor-parallel shards.
+MODELS = {
+    "qwen3-30b-tp8": Shape(128, 8, 2048, 768 // 8),
+    "qwen3-235b": Shape(128, 8, 4096, 1536),
+    "qwen3-235b-tp8": Shape(128, 8, 4096, 1536 // 8),
+    "qwen3.5-122b-tp2": Shape(256, 8, 3072, 1024 // 2),
+    "qwen3.5-397b-tp8": Shape(512, 10, 4096, 1024 // 8),
+    "qwen3.6-35b": Shape(256, 8, 2048, 512),
+    "dsv4-flash-tp4": Shape(256, 6, 4096, 2048 // 4),
+    "kimi-k2.5-tp8": Shape(384, 8, 7168, 2048 // 8),
+    "glm-5-tp8": Shape(256, 8, 6144, 2048 // 8),
+    "minimax-m2.5-tp4": Shape(256, 8, 3072, 1536 // 4),
+    "minimax-m3-tp8": Shape(128, 4, 6144, 3072 // 8),
+    "gemma-4-26b": Shape(128, 8, 2816, 704),
+    "nemotron-nano": Shape(128, 6, 2688, 1856),
+    "nemotron-super-tp8": Shape(512, 22, 1024, 2688 // 8),  # its experts see the latent width
+}
+NAMED_SHAPES = SHAPES | MXFP4_SHAPES | MODELS
 
 
 class Comparison(NamedTuple):
