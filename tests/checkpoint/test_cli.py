@@ -15,6 +15,7 @@ import pytest
 from files import CHECKPOINTS, INDEX, altered, copy_of, edit, expected_of, reshard
 
 from paddle_moe_ops import _build
+from paddle_moe_ops._build import compiler
 from paddle_moe_ops.checkpoint import CheckpointError, moe_config
 from paddle_moe_ops.cli import main
 from paddle_moe_ops.nn import NVFP4MoE
@@ -221,7 +222,7 @@ def test_inspect_knows_the_limits_without_paddle(tmp_path):
 
 @pytest.mark.parametrize("name", ["Experts", "SharedExperts", "TopK", "ExpertGroups", "Width"])
 def test_the_limits_are_the_kernels(name):
-    header = (Path(__file__).parents[2] / "csrc/common/limits.h").read_text()
+    header = (compiler.CSRC / "common/limits.h").read_text()
     number, shift = re.search(rf"kMax{name} = (\d+)(?: << (\d+))?;", header).groups("0")
     ours = getattr(moe_config, "MAX" + re.sub("(?=[A-Z])", "_", name).upper())
     assert ours == int(number) << int(shift)
