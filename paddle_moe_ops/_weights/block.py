@@ -14,6 +14,7 @@ from paddle_moe_ops._weights.submodules import (
 )
 from paddle_moe_ops.checkpoint import MoEConfig
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
+from paddle_moe_ops.checkpoint.moe_config import stacks_shared_experts
 
 
 class BlockSubmodules(NamedTuple):
@@ -67,7 +68,7 @@ def submodules_of(c: MoEConfig, sharding: Sharding, precision: str) -> BlockSubm
     shared = mlps("shared_experts", 1, hidden, shared_width) if count else None
     experts = mlps("experts", routed, c.latent_size or hidden, len(sharding.channels))
     experts = experts._replace(biases=c.expert_biases)
-    if shared and shared.quantized and experts.quantized and not c.latent_size:
+    if shared and stacks_shared_experts(c):
         shared, experts = None, experts._replace(size=routed + count, num_shared=count)
 
     latent_in = latent_out = None

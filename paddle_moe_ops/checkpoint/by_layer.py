@@ -13,6 +13,7 @@ TOP_K = (
 )
 EXPERT_WIDTH = ("moe_intermediate_size", "expert_intermediate_dim")
 
+_SIZES = (*EXPERT_COUNT, *TOP_K, *EXPERT_WIDTH)
 _OVERRIDES = ("block_configs", "per_layer_config")  # each has an object for a layer
 _OTHER_MODULES = ("attention", "mamba")  # within such an object
 _PLURALS = {"swiglu_limits": "swiglu_limit", "swiglu_limits_shared": "swiglu_limit_shared"}
@@ -42,9 +43,7 @@ def own_settings(
     places: dict[str, str] = {}
     for place, key, value in _candidates(config, layer, keys):
         # A block config lists every key, with null for those that the model decides.
-        if value is None and (
-            "block_configs" in place or key in (*EXPERT_COUNT, *TOP_K, *EXPERT_WIDTH)
-        ):
+        if value is None and ("block_configs" in place or key in _SIZES):
             continue
         value = 0 if value is None and key.startswith("swiglu_limit_") else value
         if values.setdefault(key, value) != value:
@@ -85,7 +84,7 @@ def _require_dense_layers(name: str, key: str, table: list[Any], count: int) -> 
 
     A list of the MoE layers alone would give each layer the entry of another.
     """
-    is_size = key in (*EXPERT_COUNT, *TOP_K, *EXPERT_WIDTH)
+    is_size = key in _SIZES
     kinds = (entry.get("block_type") for entry in table if isinstance(entry, dict))
     has_dense = (is_size and 0 in table) or any(kind not in (None, "moe") for kind in kinds)
     if not has_dense and any(entry != table[0] for entry in table):

@@ -60,6 +60,16 @@ class MoEConfig:
         )
 
 
+def is_composed(c: MoEConfig) -> bool:
+    """Whether its routing also takes Paddle's own operators."""
+    return c.groups_by_best or c.expert_scales or c.input_norm_eps is not None
+
+
+def stacks_shared_experts(c: MoEConfig) -> bool:
+    """Whether shared experts join the stack of the routed ones. Otherwise they are one MLP."""
+    return not c.latent_size and {"experts", "shared_experts"}.isdisjoint(c.unquantized)
+
+
 def require_compatible(c: MoEConfig) -> None:
     """Raises `ValueError` for options that no block has together."""
     if c.shared_gate and not c.num_shared_experts:
@@ -77,8 +87,7 @@ def require_compatible(c: MoEConfig) -> None:
     if c.hash_vocab_size is not None:
         if c.hash_vocab_size <= 0:
             raise ValueError(f"hash_vocab_size must be positive, but is {c.hash_vocab_size}")
-        is_composed = c.groups_by_best or c.expert_scales or c.input_norm_eps is not None
-        if c.correction_bias or c.n_group > 1 or c.num_image_experts or is_composed:
+        if c.correction_bias or c.n_group > 1 or c.num_image_experts or is_composed(c):
             raise ValueError(
                 "a hash layer takes no correction bias, groups, norm, scales or image experts"
             )
@@ -100,8 +109,7 @@ def require_runnable(c: MoEConfig) -> None:
 
 
 def _require_within_limits(c: MoEConfig) -> None:
-    # Shared experts that do not join the stack of the routed ones are one MLP, of any width.
-    in_stack = not c.latent_size and {"experts", "shared_experts"}.isdisjoint(c.unquantized)
+    in_stack = stacks_shared_experts(c)
     width = c.intermediate_size * (1 if in_stack else max(c.num_shared_experts, 1))
     sizes = {
         # Under expert parallelism too, as every rank's router scores all of them.

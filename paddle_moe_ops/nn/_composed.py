@@ -13,10 +13,6 @@ from paddle_moe_ops.functional._arguments import dtype_name
 from paddle_moe_ops.functional.route import TopK
 
 
-def is_composed(c: MoEConfig) -> bool:
-    return c.groups_by_best or c.expert_scales or c.input_norm_eps is not None
-
-
 def composed_route(
     c: MoEConfig, router: Router, weights: Tensors, x: Tensor, top: TopK, batch_invariant: bool
 ) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ from paddle_moe_ops._weights.submodules import require_widths
 from paddle_moe_ops.checkpoint import Checkpoint, MoEConfig
 from paddle_moe_ops.checkpoint.checkpoint import as_checkpoint
 from paddle_moe_ops.checkpoint.config import LATENT_MODULES
-from paddle_moe_ops.checkpoint.moe_config import require_compatible, require_runnable
+from paddle_moe_ops.checkpoint.moe_config import is_composed, require_compatible, require_runnable
 from paddle_moe_ops.checkpoint.reader import MoEReader
 from paddle_moe_ops.distributed import ExpertParallel
 from paddle_moe_ops.distributed.expert_parallel import as_transport
@@ -33,7 +33,7 @@ from paddle_moe_ops.functional.elementwise import add
 from paddle_moe_ops.functional.experts import require_activation
 from paddle_moe_ops.functional.route import TopK
 from paddle_moe_ops.functional.unquantized import FloatExperts
-from paddle_moe_ops.nn._composed import composed_route, image_mask, is_composed, only, rms_norm
+from paddle_moe_ops.nn._composed import composed_route, image_mask, only, rms_norm
 from paddle_moe_ops.nn.packed_layer import PackedLayer
 
 
