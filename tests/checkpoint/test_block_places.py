@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from files import altered, copy_of, edit, expected_of
 from layouts import relayout, rename
+from loading import assert_loads
 from tensors import assert_close, tensor
 
 from paddle_moe_ops.checkpoint import Checkpoint, CheckpointError, quantize_checkpoint
@@ -27,11 +28,8 @@ def moved(name, parent, *renamings, **layout):
     return folder
 
 
-def assert_loads(folder, name):
-    """It gives transformers' result for the tensors under their first names."""
-    layer, expected = expected_of(name)
-    out = NVFP4MoE.from_pretrained(folder, layer)(tensor(expected["x"]))
-    assert_close(out, expected.get("out_nvfp4", expected["out"]), "float32")
+def assert_accepted(folder, name):
+    assert_loads(folder, name)
     assert main(["inspect", str(folder)]) == 0
 
 
@@ -62,7 +60,7 @@ def test_parts_in_the_layer_load(tmp_path, name, renamings, layout):
         with altered(folder) as tensors:
             layer = next(key for key in tensors if "pre_feedforward" in key).split("pre_feed")[0]
             tensors[f"{layer}mlp.gate_proj.weight"] = np.ones((32, 96), "f")
-    assert_loads(folder, name)
+    assert_accepted(folder, name)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +99,7 @@ def test_the_gates_of_other_modules_are_no_blocks(tmp_path):
     with altered(folder := copy_of(GLM, tmp_path)) as tensors:
         for module in ("model.adapters.0", "model.layers.0.self_attn"):
             tensors[f"{module}.gate.weight"] = np.ones((4, 96), "f")
-    assert_loads(folder, GLM)
+    assert_accepted(folder, GLM)
 
 
 def test_draft_layers_follow_the_last_under_a_numbered_prefix(tmp_path):

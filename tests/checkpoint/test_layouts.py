@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from files import CHECKPOINTS, altered, copy_of, edit, expected_of, reshard
 from layouts import relayout, rename
+from loading import assert_loads
 from reference_fp8 import e4m3, to_8_bits
 from tensors import assert_close, floats, tensor
 
@@ -34,14 +35,6 @@ def changed(name, parent, **layout):
     with altered(folder := copy_of(name, parent)) as tensors:
         relayout(tensors, interleaved="gpt_oss" in name, **layout)
     return folder
-
-
-def assert_loads(folder, name, layer=None):
-    own, expected = expected_of(name)
-    block = NVFP4MoE.from_pretrained(folder, own if layer is None else layer)
-    assert_close(
-        block(tensor(expected["x"])), expected.get("out_nvfp4", expected["out"]), "float32"
-    )
 
 
 def assert_refused(folder, *parts, layer=0):
