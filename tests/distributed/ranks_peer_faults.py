@@ -9,7 +9,8 @@ import subprocess
 import sys
 import time
 
-TIMEOUT = 4
+# Seconds. The others must not be blamed for coming a second apart.
+TIMEOUT = 2 + int(os.environ["PADDLE_TRAINERS_NUM"])
 
 
 def run_rank(fault):
@@ -47,6 +48,8 @@ def run_rank(fault):
                 parallel.decode(x, own, *routing, capacity=4)
             paddle.device.synchronize()
         else:
+            # If processes that share a GPU trap at the same moment, the driver may tell only some.
+            time.sleep(group.rank)
             with pytest.raises((OSError, RuntimeError)):
                 replay()
         cause = silent if fault == "killed" else "did not make the call that this rank made"
